@@ -294,7 +294,6 @@ def default_directory(settings: dict[str, str], name: str) -> Path:
 
 def claim_directory(directory: Path, settings: dict[str, str]) -> FileLock:
     """Lock a directory that is empty or holds this experiment, and refuse any other."""
-    directory.mkdir(parents=True, exist_ok=True)
     visible = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
     if visible and "args.txt" not in visible:
         raise UserError(f"{directory} holds files that are not a run's; choose another --out")
@@ -347,17 +346,16 @@ class Run:
     def _open(self, name: str) -> tuple[str, Record, Record]:
         directory = Path(self.args.out or default_directory(self.settings, name)).expanduser()
         last, result = directory / "last.pt", directory / "result.json"
-        saved = {} if last.exists() else self._read_starting_point()
-        self.lock = claim_directory(directory, self.settings)
-        if last.exists():
-            saved = read_checkpoint(last)
+        self.lock = claim_directory(directory, self.settings) if directory.exists() else None
+        saved = read_checkpoint(last) if last.exists() else {}
+        if saved:
             found = saved["settings"] | {key: saved.get(key) for key in self.data}
             refuse_differences(last, found, self.settings | self.data)
         if result.exists():
             return str(directory), {}, json.loads(result.read_text())
-        if not last.exists() and any(directory.glob("*.pt")):
+        if not saved and any(directory.glob("*.pt")):
             raise UserError(f"{last} is missing; copy another of the run's checkpoints to it")
-        return str(directory), saved, {}
+        return str(directory), saved or self._read_starting_point(), {}
 
     def _read_starting_point(self) -> Record:
         resume, weights = self.flags.get("resume"), self.flags.get("weights")
@@ -395,6 +393,9 @@ class Run:
             self._save()  # completes a save that was killed between last.pt and its copies
 
     def _write_preamble(self) -> None:
+        if not self.lock:  # made only now, so that a refused command leaves nothing behind
+            self.directory.mkdir(parents=True)
+            self.lock = claim_directory(self.directory, self.settings)
         if not (self.directory / "args.txt").exists():
             lines = "".join(f"{line}\n" for line in self.settings.values())
             write_atomically(self.directory / "args.txt", os.fsencode(lines))
@@ -556,6 +557,7 @@ class StopVote:
 
 def exit_together(main: Callable[[], None]) -> None:
     """Call main. If it fails on any rank, every rank exits non-zero with the first cause."""
+    gc.freeze()  # spares every later collection a walk over all that torch has imported
     cause = None
     try:
         try:

@@ -104,7 +104,6 @@ def add_classifier_flags(parser: Parser) -> None:
     add("--eval_only", action="store_true", help="evaluate --weights or --resume, then stop")
     add = parser.add_argument_group("reports").add_argument
     add("--print_freq", "-p", type=number(int, 0), default=20, help="in steps (%(default)s)")
-    add("--eval_every", type=number(int, 1), default=1, help="in epochs (%(default)s)")
     add("--log_tag", help="text for the name of a new run directory")
 
 
@@ -153,6 +152,7 @@ def parse_flags() -> argparse.Namespace:
     add("--loss", **one_of(["ce", "bce", "ce+bce"]), default="ce", help="(%(default)s)")
     add("--bce_weight", type=amount, default=1.0, help="of bce in the loss (%(default)s)")
     add("--label_smoothing", type=number(float, 0, 1), default=0.0, help="(%(default)s)")
+    add("--eval_every", type=count, default=1, help="in epochs (%(default)s)")
     add("--keep_best", type=number(int, 0), default=0, help="checkpoints to keep (%(default)s)")
     add_classifier_flags(parser)
     add_run_flags(parser)
@@ -175,16 +175,17 @@ SMALL = 64  # up to this --image_size, images are shifted; above it, they are cr
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
+def list_archives(kind: Any, root: Path) -> tuple[Path, list[tuple[str, str]]]:
+    """Return the folder that a data set's archives go in, and each one's URL and checksum."""
+    return root, [(kind.url, kind.tgz_md5)]
+
+
 def download(name: str, root: Path) -> list[Any]:
     """Return torchvision's training and test sets. One rank a node fetches or repairs them."""
     kind = DOWNLOADS[name]
     with contextlib.suppress(Exception):  # missing or cut short; a read-only root needs no lock
         return [kind(root, train=True), kind(root, train=False)]
-    if issubclass(kind, datasets.MNIST):
-        folder = root / kind.__name__ / "raw"
-        archives = [(kind.mirrors[0] + file, md5) for file, md5 in kind.resources]
-    else:
-        folder, archives = root, [(kind.url, kind.tgz_md5)]
+    folder, archives = list_archives(kind, root)
     folder.mkdir(parents=True, exist_ok=True)
     socket.setdefaulttimeout(10)  # torchvision sets none
     progress_bar = sys.stderr if sys.stderr.isatty() else io.StringIO()
@@ -541,6 +542,16 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
     return device
 
 
+def wrap_in_ddp(model: nn.Module, example: Tensor) -> Any:
+    """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
+    network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # It regroups gradients after its first backward pass, which changes how sums round.
+    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    network.eval()(example).sum().backward()
+    network.train().zero_grad()
+    return network
+
+
 def build_optimizer(
     model: nn.Module, args: argparse.Namespace, fp16: bool
 ) -> torch.optim.Optimizer:
@@ -567,12 +578,9 @@ def learning_rate(step: int, steps_per_epoch: int, args: argparse.Namespace) -> 
 def summed_loss(logits: Tensor, labels: Tensor, args: argparse.Namespace) -> Tensor:
     classes, smoothing = logits.shape[1], args.label_smoothing
     targets = F.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
-    losses = {
-        "ce": F.cross_entropy(logits, targets, reduction="sum"),
-        "bce": F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-        * args.bce_weight,
-    }
-    return torch.stack([losses[name] for name in args.loss.split("+")]).sum()
+    ce = F.cross_entropy(logits, targets, reduction="sum")
+    bce = args.bce_weight * F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+    return {"ce": ce, "bce": bce, "ce+bce": ce + bce}[args.loss]
 
 
 def train_step(
@@ -584,21 +592,20 @@ def train_step(
     meter: common.Meter,
     args: argparse.Namespace,
 ) -> None:
-    images, labels = batch
+    images, labels = (tensor.tensor_split(args.accum) for tensor in batch)
     statistics = [buffer.clone() for buffer in network.buffers() if scaler.is_enabled()]
     outputs = []
-    for number, part in enumerate(torch.arange(len(labels)).tensor_split(args.accum), start=1):
-        rows = slice(part[0], part[-1] + 1)
+    for part in range(args.accum):
         # Gradients add up on each rank and cross the network once, with the last part.
         # DDP decides this in the forward pass, so no_sync has to cover that too.
-        with network.no_sync() if number < args.accum else contextlib.nullcontext():
+        with network.no_sync() if part < args.accum - 1 else contextlib.nullcontext():
             with autocast:  # the forward pass alone: backward follows the types that it chose
-                logits = network(images[rows]).float()
-            loss = summed_loss(logits, labels[rows], args)
+                logits = network(images[part]).float()
+            loss = summed_loss(logits, labels[part], args)
             # DDP divides by the number of ranks. Undoing that leaves the batch's mean, even with
             # uneven shares. The scaler multiplies further, so small fp16 gradients do not vanish.
             scaler.scale(loss * dist.get_world_size() / args.batch_size).backward()
-        outputs.append(logits.detach())
+        outputs.append((logits, labels[part], loss))
 
     if args.clip_grad:
         scaler.unscale_(optimizer)  # the limit is for the true gradients
@@ -610,9 +617,8 @@ def train_step(
     optimizer.zero_grad()
 
     if scaler.get_scale() >= scale:
-        logits = torch.cat(outputs)
-        loss = summed_loss(logits, labels, args)
-        meter.add(len(labels), loss=loss, **common.classification_sums(logits, labels))
+        for logits, targets, loss in outputs:
+            meter.add(len(targets), loss=loss, **common.classification_sums(logits, targets))
     elif scale < 2**-8:
         raise UserError("the loss is NaN or infinite at any scale; lower --lr or use --amp bf16")
     else:  # skipped; the scaler guards the weights, but not BatchNorm's running statistics
@@ -650,13 +656,7 @@ def main() -> None:
     if saved.get("scaler"):  # empty unless that run was fp16 too
         scaler.load_state_dict(saved["scaler"])
 
-    # DDP copies rank 0's weights to all ranks now, and averages gradients in backward().
-    network: Any = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # It regroups gradients after its first backward pass, which changes how sums round.
-    # Getting that over with here gives a resumed run the same bits as an unbroken one.
-    blank = torch.zeros(1, 3, args.image_size, args.image_size, device=device)
-    network.eval()(blank).sum().backward()
-    optimizer.zero_grad()
+    network = wrap_in_ddp(model, torch.zeros(1, 3, args.image_size, args.image_size, device=device))
     set_training(network, args.freeze_bn)
     if args.compile:
         network = torch.compile(network)

@@ -117,7 +117,6 @@ def add_classifier_flags(parser: Parser) -> None:
     add("--eval_only", action="store_true", help="evaluate --weights or --resume, then stop")
     add = parser.add_argument_group("reports").add_argument
     add("--print_freq", "-p", type=number(int, 0), default=20, help="in steps (%(default)s)")
-    add("--eval_every", type=number(int, 1), default=1, help="in epochs (%(default)s)")
     add("--log_tag", help="text for the name of a new run directory")
 
 
@@ -159,6 +158,7 @@ def parse_flags() -> argparse.Namespace:
     add("--label_smoothing", type=number(float, 0, 1), help=shown["label_smoothing"])
     add("--shift", type=number(int, 0, 15), help=f"move images, in pixels {shown['shift']}")
     add("--start_scale", type=number(float, 0.1, 1), help=f"of image size {shown['start_scale']}")
+    add("--eval_every", type=count, help="in epochs (a third of --epochs; 1)")
     add("--tta", action="store_true", help="also report accuracy averaged with the mirror image")
     add("--keep_every", type=count, help="keep a checkpoint every so many epochs")
     add_classifier_flags(parser)
@@ -187,6 +187,8 @@ def fill_in_recipe(args: argparse.Namespace, examples: int) -> None:
     args.batch_size = min(args.batch_size, examples)
     if not epochs_given:  # a small set needs more passes
         args.epochs = max(args.epochs, math.ceil(100 / (examples // args.batch_size)))
+    if args.eval_every is None:  # on so short a run, evaluating each epoch would add a tenth
+        args.eval_every = math.ceil(args.epochs / 3) if args.model == "fastnet" else 1
     least = 2 * dist.get_world_size()  # BatchNorm needs two images on each rank
     if args.batch_size < least and not args.eval_only:
         raise UserError(f"a batch of {args.batch_size} is too small: --batch_size must be {least}+")
@@ -203,16 +205,20 @@ class Split(NamedTuple):
     labels: Tensor
 
 
+def list_archives(kind: Any, root: Path) -> tuple[Path, list[tuple[str, str]]]:
+    """Return the folder that a data set's archives go in, and each one's URL and checksum."""
+    if issubclass(kind, datasets.MNIST):
+        archives = [(kind.mirrors[0] + file, md5) for file, md5 in kind.resources]
+        return root / kind.__name__ / "raw", archives
+    return root, [(kind.url, kind.tgz_md5)]
+
+
 def download(name: str, root: Path) -> list[Any]:
     """Return torchvision's training and test sets. One rank a node fetches or repairs them."""
     kind = DOWNLOADS[name]
     with contextlib.suppress(Exception):  # missing or cut short; a read-only root needs no lock
         return [kind(root, train=True), kind(root, train=False)]
-    if issubclass(kind, datasets.MNIST):
-        folder = root / kind.__name__ / "raw"
-        archives = [(kind.mirrors[0] + file, md5) for file, md5 in kind.resources]
-    else:
-        folder, archives = root, [(kind.url, kind.tgz_md5)]
+    folder, archives = list_archives(kind, root)
     folder.mkdir(parents=True, exist_ok=True)
     socket.setdefaulttimeout(10)  # torchvision sets none
     progress_bar = sys.stderr if sys.stderr.isatty() else io.StringIO()
@@ -307,7 +313,13 @@ def open_image(path: str, least_size: int) -> Image.Image:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def decode(samples: list[tuple[Any, int]], size: int) -> Split:
+def check_fit(images: int, args: argparse.Namespace) -> None:
+    if (size := images * 3 * args.image_size**2) > MOST_BYTES:
+        sizes = f"takes {size / 1e9:.1f} GB, over the limit of {MOST_BYTES / 1e9:.0f}"
+        raise UserError(f"{args.dataset} {sizes}; train_amp.py streams images from disk")
+
+
+def decode(samples: list[tuple[Any, int]], size: int, device: torch.device) -> Split:
     """Turn (file or pixels, label) pairs into tensors. Each rank decodes a share, in threads."""
     images = torch.empty(len(samples), size, size, 3, dtype=torch.uint8)
     pixels = images.numpy()
@@ -318,13 +330,12 @@ def decode(samples: list[tuple[Any, int]], size: int) -> Split:
             image = open_image(source, size) if isinstance(source, str) else Image.fromarray(source)
             pixels[index] = ImageOps.fit(image, (size, size)).convert("RGB")
 
-    with ThreadPoolExecutor(
-        min(8, (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1")) or 1)
-    ) as pool:
+    cores = (os.cpu_count() or 1) / int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    with ThreadPoolExecutor(min(8, math.ceil(cores))) as pool:
         list(pool.map(fill, common.share(torch.arange(len(samples))).split(64)))
     for rank, part in enumerate(images.tensor_split(dist.get_world_size())):
         dist.broadcast(part, src=rank)  # hand each share to the other ranks
-    return Split(images, torch.tensor([label for _, label in samples]))
+    return Split(images.to(device), torch.tensor([label for _, label in samples], device=device))
 
 
 def draw_shapes(count: int, split: str) -> list[tuple[np.ndarray, int]]:
@@ -367,7 +378,8 @@ def list_data(args: argparse.Namespace) -> tuple[list[Any], list[Any], list[str]
 def channel_statistics(images: Tensor) -> dict[str, list[float]]:
     """Return each channel's mean and deviation from a histogram, which needs no float copy."""
     counts = torch.stack([images[..., c].flatten().bincount(minlength=256) for c in range(3)])
-    chances, levels = counts.double() / images[..., 0].numel(), torch.arange(256).double() / 255
+    chances = counts.cpu().double() / images[..., 0].numel()
+    levels = torch.arange(256).double() / 255
     mean = chances @ levels
     variance = (chances @ levels**2 - mean**2).clamp(min=1e-4)  # a channel may be constant
     return {"mean": mean.tolist(), "std": variance.sqrt().tolist()}
@@ -607,13 +619,33 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
     return device
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def choose_precision(args: argparse.Namespace, device: torch.device) -> torch.dtype:
+    """Use bf16 only where the hardware has it: emulated, it is far slower than fp32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # --sync_bn is for one loss curve on any number of ranks, which bf16 would blur
+        native = torch.cpu._is_avx512_bf16_supported() and not args.sync_bn
+    return torch.bfloat16 if common.broadcast(native) else torch.float32  # nodes may differ
+
+
+def wrap_in_ddp(model: nn.Module, example: Tensor) -> Any:
+    """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
+    network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # It regroups gradients after its first backward pass, which changes how sums round.
+    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    network.eval()(example).sum().backward()
+    network.train().zero_grad()
+    return network
+
+
+def orthogonalise(matrix: Tensor, precision: torch.dtype) -> Tensor:
     """Push every singular value towards 1 with three Newton-Schulz steps (Jordan et al., 2024).
 
     The steps are worked out on the small square Gram matrix, and applied once at the end.
     """
-    matrix = matrix / (matrix.norm() + 1e-12)
-    gram, factors = matrix @ matrix.T, []
+    matrix = (matrix / (matrix.norm() + 1e-12)).to(precision)
+    gram = matrix @ matrix.T
+    factors: list[Tensor] = []
     for _ in range(3):
         if factors:
             gram = factors[-1] @ gram @ factors[-1]
@@ -625,29 +657,36 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.AdamW):
     """Orthogonalised momentum for convolution filters, and AdamW for everything else."""
 
+    def __init__(self, weights: Iterator[Tensor], precision: torch.dtype, **options: Any) -> None:
+        super().__init__(weights, betas=(0.85, 0.99), **options)
+        self.precision = precision
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         for weight in group["params"]:
             if weight.ndim != 4 or weight.grad is None:
                 continue
-            if not self.state[weight]:
+            if not self.state[weight]:  # AdamW's load_state_dict insists on a "step"
                 self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
             momentum = self.state[weight]["momentum"].mul_(0.6).add_(weight.grad)
-            update = orthogonalise(weight.grad.add(momentum, alpha=0.6).flatten(1))  # Nesterov
+            nesterov = weight.grad.add(momentum, alpha=0.6).movedim(1, 3)  # as it lies in memory
+            update = orthogonalise(nesterov.flatten(1), self.precision).view(nesterov.shape)
             weight.mul_(len(weight) ** 0.5 / weight.norm())  # a fixed norm, in place of decay
-            weight.sub_(update.view(weight.shape), alpha=group["lr"])
+            weight.sub_(update.movedim(3, 1), alpha=group["lr"])
             weight.grad = None  # so that AdamW passes it by
         super().step()
 
 
-def build_optimizer(model: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: nn.Module, args: argparse.Namespace, precision: torch.dtype
+) -> torch.optim.Optimizer:
     options = {"lr": args.lr, "weight_decay": args.wd, "fused": True}
     if args.optimizer == "sgd":
         return torch.optim.SGD(model.parameters(), momentum=0.9, **options)
     if args.optimizer == "adamw":
         return torch.optim.AdamW(model.parameters(), **options)
-    return Muon(model.parameters(), betas=(0.85, 0.99), **options)
+    return Muon(model.parameters(), precision, **options)
 
 
 def learning_rate(step: int, steps_per_epoch: int, args: argparse.Namespace) -> float:
@@ -665,19 +704,17 @@ def main() -> None:
     device = join_ranks(args)
     train_samples, test_samples, classes, source = list_data(args)
     examples = len(train_samples), len(test_samples)
-    if (size := sum(examples) * 3 * args.image_size**2) > MOST_BYTES:
-        sizes = f"takes {size / 1e9:.1f} GB, over the limit of {MOST_BYTES / 1e9:.0f}"
-        raise UserError(f"{args.dataset} {sizes}; train_amp.py streams images from disk")
+    check_fit(sum(examples), args)
     fill_in_recipe(args, len(train_samples))
     steps_per_epoch = len(train_samples) // args.batch_size
     name = f"{Path(args.dataset).name}_{args.model}_{args.log_tag or ''}"
     run = common.Run(args, name, classes=classes, examples=examples)
 
-    train, test = decode(train_samples, args.image_size), decode(test_samples, args.image_size)
+    train = decode(train_samples, args.image_size, device)
+    test = decode(test_samples, args.image_size, device)
     statistics = run.saved if "mean" in run.saved else channel_statistics(train.images)
     normalisation = {key: statistics[key] for key in ("mean", "std")}
     mean, std = torch.tensor(list(normalisation.values()), device=device)
-    train, test = (Split(data.images.to(device), data.labels.to(device)) for data in (train, test))
 
     stride = math.ceil(train.images.numel() / 3e6)  # about a million pixels, from every class
     sample = normalise(train.images[::stride], mean, std)
@@ -686,21 +723,16 @@ def main() -> None:
     if args.sync_bn:
         model = synchronise_batch_norm(model, device)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = build_optimizer(model, args)
+    precision = choose_precision(args, device)
+    optimizer = build_optimizer(model, args, precision)
     if "model" in run.saved:
         common.load_weights(model, run.saved["model"])
     if "optimizer" in run.saved:
         common.load_optimizer(optimizer, run.saved["optimizer"])
 
-    # DDP copies rank 0's weights to all ranks now, and averages gradients in backward().
-    network: Any = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # It regroups gradients after its first backward pass, which changes how sums round.
-    # Getting that over with here gives a resumed run the same bits as an unbroken one.
-    network.eval()(sample[:1]).sum().backward()
-    network.train().zero_grad()
+    network = wrap_in_ddp(model, sample[:1])
     if args.compile:
         network = torch.compile(network, dynamic=False)
-    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
     def state() -> dict[str, Any]:
         moments = optimizer.state_dict()["state"]
@@ -709,7 +741,8 @@ def main() -> None:
     meter = common.Meter(device, "loss", "top1", "top5")
     run.start(meter, state, args.epochs * steps_per_epoch, steps_per_epoch)
     run.say(f"{len(classes)} classes, {examples[0]} training images, {examples[1]} {source}")
-    run.say(f"{args.model}: {sum(p.numel() for p in model.parameters()):,} parameters")
+    parameters = sum(weight.numel() for weight in model.parameters())
+    run.say(f"{args.model}: {parameters:,} parameters, trained in {precision}")
     stream = batches(train, range(run.step, run.total_steps), args)
 
     while True:
@@ -725,7 +758,7 @@ def main() -> None:
             group["lr"] = lr
         common.seed_torch(args.seed, "dropout", run.step, dist.get_rank())
 
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+        with torch.autocast(device.type, precision, enabled=precision != torch.float32):
             logits = network(images).float()
         loss = F.cross_entropy(
             logits, labels, reduction="sum", label_smoothing=args.label_smoothing

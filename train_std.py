@@ -201,7 +201,7 @@ def make_episode(
     x, y = source.draw(rng, args.tasks, args.train_shots + args.test_shots)
     x_train, x_test = (np.concatenate(half) for half in np.split(x, [args.train_shots], axis=1))
     y_train, y_test = (np.concatenate(half) for half in np.split(y, [args.train_shots], axis=1))
-    x_mean, x_std, y_mean, y_std = 0.0, 1.0, 0.0, 1.0
+    x_mean, x_std, y_mean, y_std = np.array([0.0, 1.0, 0.0, 1.0])
     if isinstance(source, Examples):
         x_mean, y_mean = x_train.mean(0), y_train.mean(0)
         x_std = np.where(np.ptp(x_train, axis=0) > 0, x_train.std(0), 1)
@@ -362,6 +362,16 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
     return device
 
 
+def wrap_in_ddp(model: nn.Module, example: Tensor) -> Any:
+    """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
+    network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # It regroups gradients after its first backward pass, which changes how sums round.
+    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    network.eval()(example).sum().backward()
+    network.train().zero_grad()
+    return network
+
+
 def check_fit(args: argparse.Namespace, widths: list[int], device: torch.device) -> None:
     """Refuse a job that these ranks cannot run, before anything is allocated."""
     sharers = dist.get_world_size() if args.episodes < dist.get_world_size() else 1
@@ -437,11 +447,7 @@ def main() -> None:
     model = network = build_model(episodes, widths, args).to(device)
     if split_batches:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        network = DistributedDataParallel(model)  # averages gradients over ranks in backward()
-        # DDP regroups gradients after its first backward pass, which changes how sums round.
-        # Getting that over with here gives a resumed run the same bits as an unbroken one.
-        network.eval()(data["x_train"][:, :1]).sum().backward()
-        network.train().zero_grad()
+        network = wrap_in_ddp(model, data["x_train"][:, :1])
     optimizer, scheduler = build_optimizer(model, args, run.step)
     if run.saved:
         common.load_weights(model, select_episodes(run.saved["model"], episodes, args.episodes))

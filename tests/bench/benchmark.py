@@ -1,0 +1,159 @@
+"""Run the recipes and their baselines in turn, and print the ratios.
+
+    python tests/bench/benchmark.py CIFAR_FOLDER [--quick] [--only sine pipeline]
+
+The folder has CIFAR-10 as train/ and test/. It uses 2 ranks on CPUs, or 1 if there is a GPU.
+Memory is the peak of the largest process. Run nothing else meanwhile.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+GPU = torch.cuda.is_available()
+RANKS = 1 if GPU else 2
+SHORT_RECIPE = ["--width", 128, "--epochs", 4]
+
+
+def measure(script, *flags, ranks=RANKS):
+    """Run a script. Return its wall time and memory, with the JSON object that it prints."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", ranks]
+    command = [str(word) for word in [sys.executable, *(torchrun if ranks else []), script, *flags]]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    if ranks and not GPU:
+        env["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryFile("w+") as log:
+        began = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        _, status, usage = os.wait4(process.pid, 0)
+        found = {"wall": time.perf_counter() - began, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
+        log.seek(0)
+        lines = log.readlines()
+    if status:
+        sys.exit(f"{' '.join(command)} failed:\n{''.join(lines)}")
+    return found | json.loads(next((line for line in lines if line.startswith('{"')), "{}"))
+
+
+def ours(recipe, *flags, to_the_end=True, ranks=RANKS):
+    out = Path(tempfile.mkdtemp(prefix=f"{recipe}_", dir=args.runs))
+    scripts = [HERE / "timed.py"] * to_the_end + [ROOT / f"train_{recipe}.py"]
+    found = measure(*scripts, *flags, "--out", out, ranks=ranks)
+    if to_the_end:
+        return found | json.loads((out / "result.json").read_text())
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    speeds = [row["examples_per_second"] for row in rows[1:]]  # the first row is warm-up
+    return found | {"speed": statistics.harmonic_mean(speeds)}
+
+
+def show(name, run, detail):
+    if "bookkeeping_seconds" in run:
+        detail += f"; bookkeeping {run['bookkeeping_seconds'] / run['wall']:.1%}"
+    print(f"  {name:<26}{run['wall']:7.1f} s {run['gigabytes']:5.2f} GB  {detail}", flush=True)
+
+
+def accuracy():
+    record = measure(HERE / "record.py", ranks=None)
+    seconds = record["training_seconds"]
+    show("the record's shapes", record, f"200 steps take {seconds:.1f} s")
+    recipes = {"short recipe": (SHORT_RECIPE, 1), "default flags": ([], 0 if args.quick else 3)}
+    for name, (flags, seeds) in recipes.items():
+        runs = []
+        for seed in range(seeds):
+            runs.append(ours("scratch", "--dataset", args.data, *flags, "--seed", seed))
+            show(f"{name}, seed {seed}", runs[-1], f"top-1 {runs[-1]['top1']:.2f}")
+        if runs:
+            top1, wall, loop = (
+                statistics.mean(r[k] for r in runs) for k in ("top1", "wall", "seconds")
+            )
+            whole = (record["wall"] if GPU else seconds) / wall  # a CPU runs only a few steps
+            print(f"=> {name}: {top1:.2f}%, {whole:.2f}x whole process, {seconds / loop:.2f}x loop")
+
+
+def fixed_model(recipe, model, batch_size, warmup, extras):
+    warmup = 20 if GPU else warmup
+    steps = warmup * (3 if args.quick else 5)
+    flags = ["--model", model, "--batch_size", batch_size]
+    own = [*flags, "--dataset", args.data, "--image_size", 32, "-p", warmup, "--stop_after", steps]
+    installed = [name for name in ("lightning", "accelerate") if importlib.util.find_spec(name)]
+    peers = []
+    for peer in ["plain", *installed]:
+        timing = ["--warmup", warmup, "--steps", steps]
+        peers.append(measure(HERE / "peers.py", peer, args.data, *flags, *timing))
+        show(f"{model}, {peer}", peers[-1], f"{peers[-1]['speed']:.1f} images/s")
+    for extra in extras:
+        run, name = ours(recipe, *own, *extra, to_the_end=False), " ".join([model, *extra])
+        show(name, run, f"{run['speed']:.1f} images/s")
+        steady = run["speed"] / max(peer["speed"] for peer in peers)
+        whole = min(peer["wall"] for peer in peers) / run["wall"]
+        print(f"=> {name}: {steady:.2f}x steady, {whole:.2f}x whole process of {steps} steps")
+
+
+def wrn():
+    fixed_model("scratch", "wrn16_1", 256, 4, [[]] if args.quick else [[], ["--compile"]])
+    if not args.quick:
+        fixed_model("scratch", "wrn40_2", 256, 1, [[]])
+
+
+def resnet():
+    fixed_model("amp", "resnet18", 256 if GPU else 64, 2, [[], ["--compile"]] if GPU else [[]])
+
+
+def pipeline():
+    for width, count in [(500, 256), (2000, 64)]:
+        run = measure(HERE / "pipeline.py", args.data, width, count, ranks=None)
+        show(f"{width} px photos", run, f"{run['ours']:.0f} and {run['stock']:.0f} images/s")
+        print(f"=> input pipeline at {width} px: {run['ours'] / run['stock']:.2f}x")
+
+
+def sine():
+    episodes = 512 if GPU else 64
+    each = episodes // RANKS
+    published = measure(HERE / "sine_loop.py", "published", 1, 2000)
+    projected = published["seconds_a_step"] * 10_000 * each
+    show("published protocol", published, f"{episodes} episodes take {projected:.0f} s")
+    run = ours("std", "--episodes", episodes)
+    show("train_std.py", run, f"test MSE {run['loss']:.5f}, loop {run['seconds']:.1f} s")
+    plain = measure(HERE / "sine_loop.py", "default", each, 500)
+    loop = plain["seconds_a_step"] * 500 * each
+    show("our model, plain loop", plain, f"loop {loop:.1f} s")
+    for name, whole, steady in [
+        ("published", projected, projected),
+        ("plain", plain["wall"], loop),
+    ]:
+        ratios = f"{whole / run['wall']:.1f}x whole process, {steady / run['seconds']:.1f}x loop"
+        print(f"=> sine against the {name} loop: {ratios}")
+
+
+def scaling():
+    flags = ["--dataset", args.data, "-p", 5, "--stop_after", 30 if args.quick else 60]
+    one, two = (ours("scratch", *flags, to_the_end=False, ranks=ranks) for ranks in (1, 2))
+    show("1 rank", one, f"{one['speed']:.0f} images/s")
+    show("2 ranks", two, f"{two['speed']:.0f} images/s")
+    steady, whole = two["speed"] / one["speed"], one["wall"] / two["wall"]
+    print(f"=> 2 ranks against 1: {steady:.2f}x steady, {whole:.2f}x whole process")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (sine, pipeline, scaling, wrn, resnet, accuracy)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=os.path.abspath, help="folder with train/ and test/")
+    parser.add_argument("--quick", action="store_true", help="leave out the long runs")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="parts to run")
+    parser.add_argument("--runs", type=Path, default="runs/benchmark", help="for run directories")
+    args = parser.parse_args()
+    args.runs.mkdir(parents=True, exist_ok=True)
+    hardware = torch.cuda.get_device_name() if GPU else f"{os.cpu_count()} CPU cores"
+    print(f"{hardware}, torch {torch.__version__}, {RANKS} rank(s)")
+    for name in args.only:
+        parts[name]()

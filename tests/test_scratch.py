@@ -1,0 +1,93 @@
+"""train_scratch.py's data, models and optimizer."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import as_rank, call, checkpoint, launch, parse, result, rows, write_images
+
+import train_scratch
+
+
+def test_with_no_flags_it_learns_shapes_that_a_linear_model_cannot():
+    launch("scratch", "--out", "run")
+    assert result("run")["top1"] >= 90
+
+    def flatten(samples):
+        images, labels = zip(*samples, strict=True)
+        return np.reshape(images, (len(labels), -1)) / 255 - 0.5, np.array(labels)
+
+    (x, y), (test_x, test_y) = map(flatten, train_scratch.list_data(parse("scratch"))[:2])
+    ridge = np.linalg.solve(x.T @ x + 10 * np.eye(x.shape[1]), x.T @ np.eye(6)[y])
+    assert ((test_x @ ridge).argmax(1) == test_y).mean() < 0.5
+
+
+def test_the_default_recipe_learns_fewer_images_than_one_batch():
+    write_images("set/train", {"ant": 12, "bee": 3})
+    write_images("set/val", {"ant": 10, "bee": 10}, seed=1)
+    flags = ["--image_size", 16, "--width", 32, "--eval_every", 100, "--tta"]
+    call("scratch", "--dataset", "set", *flags, "--out", "run")
+    assert result("run")["step"] == 100
+    assert min(result("run")["top1"], result("run")["top1_tta"]) >= 90
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("wrn40_2", 2_243_546), ("wrn16_1", 175_066), ("resnet18", 11_173_962)]
+)
+def test_parameter_counts(name, count):
+    model = train_scratch.build_model(parse("scratch", "--model", name), 10, None)
+    assert sum(weight.numel() for weight in model.parameters()) == count
+
+
+def test_other_models_default_to_the_classic_recipe(photos):
+    flags = ["--model", "wrn10_1", "--stop_after", 3, "--lr_decay_milestones", "1,2", "-p", 1]
+    call("scratch", "--dataset", photos, *flags, "--out", "run")
+    args = parse("scratch", "@run/args.txt")
+    assert (args.epochs, args.optimizer, args.wd, args.shift) == (200, "sgd", 5e-5, 4)
+    assert [row["lr"] for row in rows("run", "train")] == pytest.approx([0.1, 0.01, 0.001])
+
+
+def test_statistics_come_from_the_training_images(unbroken, photos):
+    images = [train_scratch.open_image(str(path), 16) for path in photos.glob("train/*/*")]
+    pixels = np.reshape(images, (-1, 3)) / 255
+    assert checkpoint(unbroken("scratch"))["mean"] == pytest.approx(pixels.mean(0))
+    assert checkpoint(unbroken("scratch"))["std"] == pytest.approx(pixels.std(0))
+
+
+@pytest.mark.parametrize("no_flip", [False, True])
+def test_augmentation_is_a_reflected_shift_and_a_flip_on_alternate_epochs(no_flip):
+    args = parse("scratch", "--image_size", 16, "--shift", 2, "--batch_size", 20)
+    args.no_flip = no_flip
+    images = torch.randint(256, (20, 16, 16, 3), dtype=torch.uint8)
+    padded = F.pad(images.permute(0, 3, 1, 2), [2] * 4, "reflect").permute(0, 2, 3, 1)
+    crops = padded.unfold(1, 16, 1).unfold(2, 16, 1).flatten(1, 2).permute(0, 1, 3, 4, 2)
+    flipped, shifts = torch.zeros(20), set()
+    with as_rank(0, 1):
+        for batch in train_scratch.batches(
+            train_scratch.Split(images, torch.arange(20)), range(2), args
+        ):
+            for image, index in zip(*batch, strict=True):
+                views = torch.stack([crops[index], crops[index].flip(2)])
+                ((flip, shift),) = (views == image).flatten(2).all(2).nonzero().tolist()
+                flipped[index] += flip
+                shifts.add(shift)
+    assert flipped.tolist() == [0 if no_flip else 1] * 20
+    assert len(shifts) > 10
+
+
+def test_orthogonalise_equals_the_textbook_iteration():
+    matrix = torch.randn(24, 100, generator=torch.Generator().manual_seed(0))
+    expected = matrix / matrix.norm()
+    for _ in range(3):
+        gram = expected @ expected.T
+        expected = 3.4445 * expected + (-4.775 * gram + 2.0315 * gram @ gram) @ expected
+    torch.testing.assert_close(train_scratch.orthogonalise(matrix, torch.float32), expected)
+    assert (train_scratch.orthogonalise(matrix, torch.bfloat16) - expected).norm() < 0.05 * 24**0.5
+
+
+def test_compile_trains_and_saves_bare_names(classifier, small, unbroken):
+    # The eager back end traces as the real one does, but needs no C++ compiler.
+    patch = "import functools; torch.compile = functools.partial(torch.compile, backend='eager')"
+    launch(classifier, *small(classifier), "--compile", "--out", "run", patch=patch)
+    expected = checkpoint(unbroken(classifier))["model"]
+    torch.testing.assert_close(checkpoint("run")["model"], expected)
