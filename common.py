@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import math
+import multiprocessing
 import os
 import platform
 import re
@@ -555,6 +556,14 @@ class StopVote:
         return bool(stop), bool(save)
 
 
+def kill_loader_workers() -> None:
+    """They ignore SIGTERM, so Python's exit would wait for ever for any that an error stranded."""
+    if hasattr(signal, "SIGCHLD"):  # or else the loader takes their end for a crash
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
 def exit_together(main: Callable[[], None]) -> None:
     """Call main. If it fails on any rank, every rank exits non-zero with the first cause."""
     gc.freeze()  # spares every later collection a walk over all that torch has imported
@@ -574,7 +583,7 @@ def exit_together(main: Callable[[], None]) -> None:
         cause = "interrupted before training began"
     except Exception:
         cause = f"rank {os.getenv('RANK', '0')} failed:\n{traceback.format_exc()}"
-    gc.collect()  # shuts loader workers down; Python's exit would wait for them for ever
+    kill_loader_workers()
     if cause is None:
         return
 

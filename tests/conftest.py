@@ -1,10 +1,17 @@
 import functools
+import os
 import signal
 import socket
 
 import pytest
 import torch
 from support import call, launch, small_flags, write_images
+
+
+def pytest_configure():
+    # As torchrun does for its ranks: on a busy machine, threads that spin-wait slow a test tenfold.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,7 @@ from PIL import Image
 import common
 
 ROOT = Path(__file__).resolve().parent.parent
-TIMEOUT = 240  # only a guard against hangs
+TIMEOUT = 180  # only a guard against hangs
 
 
 def command(script, *flags, ranks=2, launcher=("--standalone",)):
@@ -150,7 +150,7 @@ def small_flags(recipe, photos):
     return [
         *("--device", "cpu", "-p", 3),
         *{
-            "scratch": [*images, "--width", 32],
+            "scratch": [*images, "--width", 32, "--eval_every", 1],
             # MobileNet has both BatchNorm and dropout.
             "amp": [*images, "--model", "mobilenet_v3_small", "--workers", 0, "--amp", "off"],
             "std": ["--episodes", 5, "--steps", 12, "--eval_every", 4, "--batch_size", 14],

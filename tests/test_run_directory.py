@@ -103,7 +103,7 @@ def test_best_can_stand_in_for_a_lost_last(small):
 def test_resume_trains_longer_with_the_new_flags(classifier, small, unbroken, refusal):
     flags = [*small(classifier), "--resume", unbroken(classifier) / "last.pt"]
     call(classifier, *flags, "--epochs", 4, "--out", "longer")
-    assert [row["step"] for row in rows("longer")] == [15, 16, 16]
+    assert [row["step"] for row in rows("longer", "train")] == [15, 16]
     call(classifier, *flags, "--epochs", 4, "--wd", 0.5, "--out", "decayed")
     assert result("decayed")["loss"] != result("longer")["loss"]
     assert "raise --epochs" in refusal(classifier, *flags, "--epochs", 2)
@@ -124,7 +124,8 @@ def test_weights_are_evaluated_before_training(classifier, small, unbroken):
 
 def test_weights_that_do_not_fit_are_refused(classifier, small, unbroken, refusal):
     flags = [*small(classifier), "--weights", unbroken(classifier) / "last.pt"]
-    assert "do not fit" in refusal(classifier, *flags, "--model", "resnet18")
+    other_model = ["--width", 48] if classifier == "scratch" else ["--model", "resnet18"]
+    assert "do not fit" in refusal(classifier, *flags, *other_model)
     assert "none.pt" in refusal(classifier, *flags, "--weights", "none.pt")
     write_images("set", {"ant": 9, "bee": 9, "dog": 9})
     message = refusal(classifier, *flags, "--dataset", "set", "--eval_only")
