@@ -532,11 +532,16 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
 
     if "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart; a prefix hides the last attempt's dead addresses.
-        store = dist.PrefixStore(f"attempt{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
     else:  # plain python is a group of one, so that no later line needs a special case
         store, rank, world_size = dist.FileStore(tempfile.mkstemp()[1], 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    # torchrun's store outlives a restart, so a prefix hides the last attempt's dead addresses.
+    # Nodes may disagree on torchrun's count of restarts, so several nodes keep their own.
+    one_node = os.getenv("GROUP_WORLD_SIZE") == "1"
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") if one_node else store.add("attempts", 0)
+    fresh_store = dist.PrefixStore(f"attempt{attempt}", store)
+    dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=world_size)
+    if rank == 0:
+        store.add("attempts", 1)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device

@@ -46,16 +46,16 @@ DOWNLOADS = {
     "fashion_mnist": datasets.FashionMNIST,
 }
 DATASETS = ("shapes", *DOWNLOADS)
-LEARNING_RATES = {"muon": 0.08, "sgd": 0.1, "adamw": 0.002}
+LEARNING_RATES = {"muon": 0.12, "sgd": 0.1, "adamw": 0.002}
 RECIPES: dict[str, tuple[Any, Any]] = {  # a flag's default for fastnet, and for other models
-    "epochs": (12, 200),
-    "batch_size": (250, 256),
+    "epochs": (13, 200),
+    "batch_size": (500, 256),
     "optimizer": ("muon", "sgd"),
     "wd": (0.0, 5e-5),
     "scheduler": ("linear", "multistep"),
-    "label_smoothing": (0.2, 0.0),
-    "shift": (2, 4),
-    "start_scale": (0.5, 1.0),
+    "label_smoothing": (0.3, 0.0),
+    "shift": (1, 4),
+    "start_scale": (0.75, 1.0),
 }
 
 
@@ -142,7 +142,7 @@ def parse_flags() -> argparse.Namespace:
 
     add = parser.add_argument_group("model").add_argument
     add("--model", type=str.lower, default="fastnet", help="or wrn40_2, resnet18... (%(default)s)")
-    add("--width", type=number(int, 16, 4096), help="fastnet's last channels (256; shapes, 96)")
+    add("--width", type=number(int, 16, 4096), help="fastnet's last channels (192; shapes, 72)")
     add("--sync_bn", action="store_true", help="BatchNorm over all ranks' images")
     add("--compile", action="store_true", help="use torch.compile")
 
@@ -170,7 +170,7 @@ def parse_flags() -> argparse.Namespace:
     args.no_flip |= args.dataset == "mnist"
     args.image_size = args.image_size or (24 if args.dataset == "shapes" else 32)
     if args.model == "fastnet":
-        args.width = args.width or (96 if args.dataset == "shapes" else 256)
+        args.width = args.width or (72 if args.dataset == "shapes" else 192)
     elif args.width:
         parser.error(f"--width is for fastnet, not {args.model}")
     return args
@@ -416,11 +416,11 @@ def batches(data: Split, steps: range, args: argparse.Namespace) -> Iterator[Spl
 
 
 def shrink(images: Tensor, progress: float, start_scale: float) -> Tensor:
-    """Start on small images, which cost less and teach as much while the net knows little."""
-    full = images.shape[-1]
-    scale = start_scale + (1 - start_scale) * (0, 0.5, 0.5, 1)[int(4 * progress)]
-    size = max(16, round(full * scale))
-    return images if size == full else F.interpolate(images, size, mode="bilinear", antialias=True)
+    """Spend the first quarter of a run on smaller images, which cost less and teach as much."""
+    size = max(16, round(images.shape[-1] * start_scale))
+    if progress >= 0.25 or size == images.shape[-1]:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
 # ---- Model ---------------------------------------------------------------------------------------
@@ -453,9 +453,10 @@ class FastNet(nn.Module):
         variances, directions = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
         filters = (directions / (variances + 0.01).sqrt()).T.reshape(12, 3, 2, 2).float()
         self.register_buffer("whitening", torch.cat([filters, -filters]))  # SiLU keeps one sign
-        narrow, middle = max(24, width // 8), width // 2
+        narrow, middle = max(24, width // 6), width * 2 // 3
         self.stages = nn.Sequential(
             fast_layer(24, narrow, pool=True),
+            fast_layer(narrow, narrow),
             fast_layer(narrow, middle, pool=True),
             Residual(fast_layer(middle, middle), fast_layer(middle, middle)),
             fast_layer(middle, width, pool=True),
@@ -466,7 +467,7 @@ class FastNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stages(F.silu(F.conv2d(x, self.whitening)))
-        return self.head(x.flatten(2).max(2).values / 10)
+        return self.head(x.flatten(2).max(2).values / 6)
 
 
 class WideBlock(nn.Module):
@@ -609,11 +610,16 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
 
     if "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart; a prefix hides the last attempt's dead addresses.
-        store = dist.PrefixStore(f"attempt{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
     else:  # plain python is a group of one, so that no later line needs a special case
         store, rank, world_size = dist.FileStore(tempfile.mkstemp()[1], 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    # torchrun's store outlives a restart, so a prefix hides the last attempt's dead addresses.
+    # Nodes may disagree on torchrun's count of restarts, so several nodes keep their own.
+    one_node = os.getenv("GROUP_WORLD_SIZE") == "1"
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") if one_node else store.add("attempts", 0)
+    fresh_store = dist.PrefixStore(f"attempt{attempt}", store)
+    dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=world_size)
+    if rank == 0:
+        store.add("attempts", 1)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device
@@ -664,18 +670,21 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
+        lr = group["lr"]
         for weight in group["params"]:
             if weight.ndim != 4 or weight.grad is None:
                 continue
             if not self.state[weight]:  # AdamW's load_state_dict insists on a "step"
                 self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
-            momentum = self.state[weight]["momentum"].mul_(0.6).add_(weight.grad)
-            nesterov = weight.grad.add(momentum, alpha=0.6).movedim(1, 3)  # as it lies in memory
+            momentum = self.state[weight]["momentum"].mul_(0.7).add_(weight.grad)
+            nesterov = weight.grad.add(momentum, alpha=0.7).movedim(1, 3)  # as it lies in memory
             update = orthogonalise(nesterov.flatten(1), self.precision).view(nesterov.shape)
             weight.mul_(len(weight) ** 0.5 / weight.norm())  # a fixed norm, in place of decay
-            weight.sub_(update.movedim(3, 1), alpha=group["lr"])
+            weight.sub_(update.movedim(3, 1), alpha=lr)
             weight.grad = None  # so that AdamW passes it by
+        group["lr"] = lr / 6  # biases and the head want smaller steps
         super().step()
+        group["lr"] = lr
 
 
 def build_optimizer(

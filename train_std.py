@@ -118,13 +118,13 @@ def parse_flags() -> argparse.Namespace:
     add("--norm", **one_of(["none", "batch"]), default="none", help="(%(default)s)")
 
     add = parser.add_argument_group("training").add_argument
-    add("--steps", type=count, default=500, help="of batches drawn with replacement (%(default)s)")
+    add("--steps", type=count, default=300, help="of batches drawn with replacement (%(default)s)")
     add("--online", action="store_true", help="one shuffled pass, in place of --steps")
     add("--batch_size", type=count, help="examples an episode, across ranks (32; online, 2)")
-    add("--optimizer", **one_of(OPTIMIZERS), default="Adam", help="(%(default)s)")
+    add("--optimizer", **one_of(OPTIMIZERS), default="AdamW", help="(%(default)s)")
     add("--optimizer_args", help='its keyword arguments, such as "betas=(0.9, 0.99)"')
-    add("--lr", type=amount, default=3e-3, help="learning rate (%(default)s)")
-    add("--wd", type=amount, default=0.0, help="weight decay (%(default)s)")
+    add("--lr", type=amount, default=0.01, help="learning rate (%(default)s)")
+    add("--wd", type=amount, help="weight decay (0.5 for AdamW, else 0)")
     add("--scheduler", **one_of(SCHEDULERS), default="CosineAnnealingLR", help="(%(default)s)")
     add("--scheduler_args", help="its keyword arguments, such as step_size=2000,gamma=0.5")
 
@@ -136,6 +136,8 @@ def parse_flags() -> argparse.Namespace:
 
     args = parser.parse()
     args.batch_size = args.batch_size or (2 if args.online else 32)
+    if args.wd is None:  # strong decay nearly halves the error on sines
+        args.wd = 0.5 if args.optimizer == "AdamW" else 0.0
     if args.online:
         args.batch_size = min(args.batch_size, args.tasks * args.train_shots)
         args.steps = args.tasks * args.train_shots // args.batch_size
@@ -352,11 +354,16 @@ def join_ranks(args: argparse.Namespace) -> torch.device:
 
     if "RANK" in os.environ:
         store, rank, world_size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart; a prefix hides the last attempt's dead addresses.
-        store = dist.PrefixStore(f"attempt{os.getenv('TORCHELASTIC_RESTART_COUNT')}", store)
     else:  # plain python is a group of one, so that no later line needs a special case
         store, rank, world_size = dist.FileStore(tempfile.mkstemp()[1], 1), 0, 1
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    # torchrun's store outlives a restart, so a prefix hides the last attempt's dead addresses.
+    # Nodes may disagree on torchrun's count of restarts, so several nodes keep their own.
+    one_node = os.getenv("GROUP_WORLD_SIZE") == "1"
+    attempt = os.getenv("TORCHELASTIC_RESTART_COUNT") if one_node else store.add("attempts", 0)
+    fresh_store = dist.PrefixStore(f"attempt{attempt}", store)
+    dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=world_size)
+    if rank == 0:
+        store.add("attempts", 1)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device

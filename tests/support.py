@@ -57,9 +57,13 @@ def launch(recipe, *flags, succeeds=True, **options):
     return finish(start(recipe, *flags, **options), succeeds)
 
 
-def launch_on_two_nodes(recipe, *flags, cwds, succeeds=True, launcher=(), **options):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch_on_two_nodes(recipe, *flags, cwds, succeeds=True, launcher=(), **options):
+    port = free_port()
     launcher = ["--nnodes", 2, "--master_addr", "127.0.0.1", "--master_port", port, *launcher]
     nodes = [
         start(recipe, *flags, ranks=1, launcher=[*launcher, "--node_rank", n], cwd=cwd, **options)

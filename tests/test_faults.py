@@ -13,6 +13,7 @@ from support import (
     checkpoint,
     contents,
     finish,
+    free_port,
     launch,
     launch_on_two_nodes,
     losses,
@@ -118,6 +119,22 @@ def test_max_restarts_on_two_nodes(small, unbroken, tmp_path):
     options = {"cwds": [tmp_path] * 2, "launcher": ["--max-restarts", 3], "patch": patch}
     output, _ = launch_on_two_nodes("std", *small("std"), "--out", "run", **options)
     assert "continuing from step 4" in output
+    assert losses("run") == pytest.approx(losses(unbroken("std")), rel=1e-6)
+
+
+def test_max_restarts_when_the_other_node_is_stuck(small, unbroken):
+    """As under NCCL, the survivor waits. Its agent restarts it, but does not count a restart."""
+    patch = """def stick():
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pause()
+if not os.path.exists("died"):
+    at_step(7, 0, stick)
+    at_step(7, 1, lambda: (open("died", "w"), die()))"""
+    launcher = ["--nnodes", 2, "--max-restarts", 1, "--local_addr", "127.0.0.1"]
+    launcher += ["--rdzv_backend", "c10d", "--rdzv_endpoint", f"127.0.0.1:{free_port()}"]
+    flags = [*small("std"), "--out", "run"]
+    for node in [start("std", *flags, ranks=1, launcher=launcher, patch=patch) for _ in range(2)]:
+        finish(node)
     assert losses("run") == pytest.approx(losses(unbroken("std")), rel=1e-6)
 
 

@@ -23,7 +23,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 GPU = torch.cuda.is_available()
 RANKS = 1 if GPU else 2
-SHORT_RECIPE = ["--width", 128, "--epochs", 4]
+SHORT_RECIPE = ["--width", 96, "--epochs", 3, "--eval_every", 3]
 
 
 def measure(script, *flags, ranks=RANKS):
@@ -63,21 +63,22 @@ def show(name, run, detail):
 
 
 def accuracy():
-    record = measure(HERE / "record.py", ranks=None)
-    seconds = record["training_seconds"]
-    show("the record's shapes", record, f"200 steps take {seconds:.1f} s")
-    recipes = {"short recipe": (SHORT_RECIPE, 1), "default flags": ([], 0 if args.quick else 3)}
-    for name, (flags, seeds) in recipes.items():
+    precisions = ["fp16"] if GPU else ["fp32", *["bf16"] * torch.cpu._is_avx512_bf16_supported()]
+    records = {name: measure(HERE / "record.py", name, ranks=None) for name in precisions}
+    for precision, record in records.items():
+        show(f"the record, {precision}", record, f"trains in {record['training_seconds']:.1f} s")
+    recipes = [("short recipe", SHORT_RECIPE), ("default flags", [])]
+    for name, flags in recipes[:1] if args.quick else recipes:
         runs = []
-        for seed in range(seeds):
+        for seed in range(1 if args.quick else 3):
             runs.append(ours("scratch", "--dataset", args.data, *flags, "--seed", seed))
             show(f"{name}, seed {seed}", runs[-1], f"top-1 {runs[-1]['top1']:.2f}")
-        if runs:
-            top1, wall, loop = (
-                statistics.mean(r[k] for r in runs) for k in ("top1", "wall", "seconds")
-            )
-            whole = (record["wall"] if GPU else seconds) / wall  # a CPU runs only a few steps
-            print(f"=> {name}: {top1:.2f}%, {whole:.2f}x whole process, {seconds / loop:.2f}x loop")
+        mean = {key: statistics.mean(r[key] for r in runs) for key in ("top1", "wall", "seconds")}
+        for precision, record in records.items():
+            seconds = record["training_seconds"]
+            whole = (record["wall"] if GPU else seconds) / mean["wall"]  # a CPU runs a few steps
+            ratios = f"{whole:.2f}x whole process, {seconds / mean['seconds']:.2f}x loop"
+            print(f"=> {name}: {mean['top1']:.2f}%; against the {precision} record, {ratios}")
 
 
 def fixed_model(recipe, model, batch_size, warmup, extras):
@@ -124,8 +125,8 @@ def sine():
     show("published protocol", published, f"{episodes} episodes take {projected:.0f} s")
     run = ours("std", "--episodes", episodes)
     show("train_std.py", run, f"test MSE {run['loss']:.5f}, loop {run['seconds']:.1f} s")
-    plain = measure(HERE / "sine_loop.py", "default", each, 500)
-    loop = plain["seconds_a_step"] * 500 * each
+    plain = measure(HERE / "sine_loop.py", "default", each, 300)
+    loop = plain["seconds_a_step"] * 300 * each
     show("our model, plain loop", plain, f"loop {loop:.1f} s")
     for name, whole, steady in [
         ("published", projected, projected),

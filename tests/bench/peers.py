@@ -1,7 +1,7 @@
 """A fixed model under the plain DDP loop, Lightning or Accelerate. Launch it with torchrun.
 
 All three read the same ImageFolder through torchvision's usual transforms. None evaluates, logs
-or saves. On a GPU, all use bf16 autocast, TF32 and pinned memory.
+or saves. All use bf16 autocast where the hardware has it, and on a GPU, TF32 and pinned memory.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from torchvision import datasets, transforms
 import train_scratch
 
 GPU = torch.cuda.is_available()
+BF16 = GPU or torch.cpu._is_avx512_bf16_supported()
 step_ends = []
 
 
@@ -56,7 +57,7 @@ def plain(model):
     optimizer = make_optimizer(model)
     for images, labels in itertools.islice(make_loader(sharded=True), args.steps):
         images, labels = images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
-        with torch.autocast(device.type, torch.bfloat16, enabled=GPU):
+        with torch.autocast(device.type, torch.bfloat16, enabled=BF16):
             loss = F.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()
@@ -67,7 +68,7 @@ def plain(model):
 def accelerate(model):
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=not GPU, mixed_precision="bf16" if GPU else "no")
+    accelerator = Accelerator(cpu=not GPU, mixed_precision="bf16" if BF16 else "no")
     assert accelerator.num_processes == int(os.environ["WORLD_SIZE"])
     model, optimizer, loader = accelerator.prepare(model, make_optimizer(model), make_loader(False))
     for images, labels in itertools.islice(loader, args.steps):
@@ -97,7 +98,7 @@ def lightning(model):
     Trainer(
         devices=int(os.environ["WORLD_SIZE"]),
         strategy="ddp",
-        precision="bf16-mixed" if GPU else "32-true",
+        precision="bf16-mixed" if BF16 else "32-true",
         max_steps=args.steps,
         barebones=True,
     ).fit(Classifier(), make_loader(sharded=False))

@@ -1,10 +1,12 @@
 """The training time of airbench94_muon's layer shapes: 200 steps at batch 2,000, one process.
 
-On a CPU it times three steps and scales. On a GPU it runs them all, compiled and in half
-precision as airbench is published. Loading, augmentation and Muon's own work are left out.
+On a CPU it times three steps and scales: in fp32, or under autocast with `record.py bf16`. On a
+GPU it runs them all, compiled and in half precision as airbench is published. Loading,
+augmentation and Muon's own work are left out.
 """
 
 import json
+import sys
 import time
 
 import torch
@@ -38,7 +40,8 @@ def main():
     def train(steps):
         began = time.perf_counter()
         for _ in range(steps):
-            loss = F.cross_entropy(net(images), labels, label_smoothing=0.2)
+            with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in sys.argv[1:]):
+                loss = F.cross_entropy(net(images), labels, label_smoothing=0.2)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

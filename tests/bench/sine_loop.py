@@ -29,10 +29,11 @@ def train(published, steps, rng):
         model.append(nn.Linear(inputs, width))
         model.extend([nn.BatchNorm1d(width), nn.ReLU()] if published else [nn.ReLU()])
     model.append(nn.Linear(width, 50)).to(DEVICE)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4 if published else 3e-3)
     if published:
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2000, 0.5)
     else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5)
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     began = time.perf_counter()
     for _ in range(steps):
