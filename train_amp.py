@@ -400,7 +400,8 @@ def on_device(loader: DataLoader, mean: Tensor, std: Tensor) -> Iterator[tuple[T
     try:
         for images, labels in loader:
             images = images.to(mean.device, non_blocking=True).float()
-            images = images.sub_(255 * mean).div_(255 * std).permute(0, 3, 1, 2)  # channels-last
+            row = torch.full(images.shape[2:], 255, device=mean.device)  # whole rows vectorise
+            images = images.sub_(row * mean).div_(row * std).permute(0, 3, 1, 2)  # channels-last
             yield images, labels.to(mean.device, non_blocking=True)
     except UserError as error:  # the loader puts its worker's traceback before the message
         raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None

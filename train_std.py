@@ -113,18 +113,18 @@ def parse_flags() -> argparse.Namespace:
     add("--test_shots", type=count, default=10, help="test examples a task (%(default)s)")
 
     add = parser.add_argument_group("model").add_argument
-    add("--hidden", type=count, default=128, help="width (%(default)s)")
-    add("--layers", type=number(int, 0, 1000), default=2, help="hidden layers (%(default)s)")
+    add("--hidden", type=count, default=64, help="width (%(default)s)")
+    add("--layers", type=number(int, 0, 1000), default=3, help="hidden layers (%(default)s)")
     add("--norm", **one_of(["none", "batch"]), default="none", help="(%(default)s)")
 
     add = parser.add_argument_group("training").add_argument
-    add("--steps", type=count, default=300, help="of batches drawn with replacement (%(default)s)")
+    add("--steps", type=count, default=500, help="of batches drawn with replacement (%(default)s)")
     add("--online", action="store_true", help="one shuffled pass, in place of --steps")
     add("--batch_size", type=count, help="examples an episode, across ranks (32; online, 2)")
     add("--optimizer", **one_of(OPTIMIZERS), default="AdamW", help="(%(default)s)")
     add("--optimizer_args", help='its keyword arguments, such as "betas=(0.9, 0.99)"')
     add("--lr", type=amount, default=0.01, help="learning rate (%(default)s)")
-    add("--wd", type=amount, help="weight decay (0.5 for AdamW, else 0)")
+    add("--wd", type=amount, help="weight decay (0.3 for AdamW, else 0)")
     add("--scheduler", **one_of(SCHEDULERS), default="CosineAnnealingLR", help="(%(default)s)")
     add("--scheduler_args", help="its keyword arguments, such as step_size=2000,gamma=0.5")
 
@@ -137,7 +137,7 @@ def parse_flags() -> argparse.Namespace:
     args = parser.parse()
     args.batch_size = args.batch_size or (2 if args.online else 32)
     if args.wd is None:  # strong decay nearly halves the error on sines
-        args.wd = 0.5 if args.optimizer == "AdamW" else 0.0
+        args.wd = 0.3 if args.optimizer == "AdamW" else 0.0
     if args.online:
         args.batch_size = min(args.batch_size, args.tasks * args.train_shots)
         args.steps = args.tasks * args.train_shots // args.batch_size
@@ -422,6 +422,8 @@ def build_optimizer(model: nn.Module, args: argparse.Namespace, step: int) -> tu
         raise UserError("Rprop has no weight decay; leave out --wd")
     kind = getattr(torch.optim, args.optimizer)
     defaults = {"lr": args.lr, "weight_decay": args.wd, "fused": "Adam" in args.optimizer or None}
+    if args.optimizer == "AdamW":
+        defaults["betas"] = (0.9, 0.9)  # a short memory suits a run of a few hundred steps
     optimizer = construct(kind, model.parameters(), args.optimizer_args, **defaults)
     kind = (
         lr_scheduler.LambdaLR if args.scheduler == "none" else getattr(lr_scheduler, args.scheduler)

@@ -101,13 +101,13 @@ def fixed_model(recipe, model, batch_size, warmup, extras):
 
 
 def wrn():
-    fixed_model("scratch", "wrn16_1", 256, 4, [[]] if args.quick else [[], ["--compile"]])
+    fixed_model("scratch", "wrn16_1", 256, 8, [[]] if args.quick else [[], ["--compile"]])
     if not args.quick:
-        fixed_model("scratch", "wrn40_2", 256, 1, [[]])
+        fixed_model("scratch", "wrn40_2", 256, 2, [[]])
 
 
 def resnet():
-    fixed_model("amp", "resnet18", 256 if GPU else 64, 2, [[], ["--compile"]] if GPU else [[]])
+    fixed_model("amp", "resnet18", 256 if GPU else 64, 4, [[], ["--compile"]] if GPU else [[]])
 
 
 def pipeline():
@@ -125,8 +125,8 @@ def sine():
     show("published protocol", published, f"{episodes} episodes take {projected:.0f} s")
     run = ours("std", "--episodes", episodes)
     show("train_std.py", run, f"test MSE {run['loss']:.5f}, loop {run['seconds']:.1f} s")
-    plain = measure(HERE / "sine_loop.py", "default", each, 300)
-    loop = plain["seconds_a_step"] * 300 * each
+    plain = measure(HERE / "sine_loop.py", "default", each, 500)
+    loop = plain["seconds_a_step"] * 500 * each
     show("our model, plain loop", plain, f"loop {loop:.1f} s")
     for name, whole, steady in [
         ("published", projected, projected),

@@ -23,7 +23,7 @@ def train(published, steps, rng):
         torch.tensor(a).float().flatten(0, 1).to(DEVICE)
         for a in train_std.Sines().draw(rng, 10, 10)
     )
-    width, layers, batch_size = (512, 3, 16) if published else (128, 2, 32)
+    width, layers, batch_size = (512, 3, 16) if published else (64, 3, 32)
     model = nn.Sequential()
     for inputs in [50] + [width] * (layers - 1):
         model.append(nn.Linear(inputs, width))
@@ -33,7 +33,9 @@ def train(published, steps, rng):
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2000, 0.5)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5)
+        optimizer = torch.optim.AdamW(
+            model.parameters(), lr=0.01, betas=(0.9, 0.9), weight_decay=0.3
+        )
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     began = time.perf_counter()
     for _ in range(steps):
