@@ -137,7 +137,7 @@ def parse_flags() -> argparse.Namespace:
     known = f"{', '.join(DATASETS)} or a folder (%(default)s)"
     add("--dataset", type=dataset_name, default="shapes", help=known)
     add("--data_root", type=full_path, default="data", help="for downloads (%(default)s)")
-    add("--image_size", type=number(int, 16, 512), help="in pixels (32; shapes, 24)")
+    add("--image_size", type=number(int, 16, 512), help="in pixels (32; MNISTs, 28; shapes, 24)")
     add("--no_flip", action="store_true", help="never mirror images (always so for mnist)")
 
     add = parser.add_argument_group("model").add_argument
@@ -168,7 +168,8 @@ def parse_flags() -> argparse.Namespace:
     if args.eval_only and not (args.weights or args.resume):
         parser.error("--eval_only needs --weights or --resume")
     args.no_flip |= args.dataset == "mnist"
-    args.image_size = args.image_size or (24 if args.dataset == "shapes" else 32)
+    sizes = {"shapes": 24, "mnist": 28, "fashion_mnist": 28}
+    args.image_size = args.image_size or sizes.get(args.dataset, 32)
     if args.model == "fastnet":
         args.width = args.width or (72 if args.dataset == "shapes" else 192)
     elif args.width:
