@@ -577,6 +577,7 @@ def exit_together(main: Callable[[], None]) -> None:
         if dist.is_initialized():
             dist.all_reduce(torch.zeros(1))  # no rank claims success while rank 0 may yet fail
             dist.destroy_process_group()
+            time.sleep(0.1)  # gloo's thread aborts us if it frees that tensor while Python exits
     except (UserError, OSError) as error:
         cause = f"error: {error}"
     except KeyboardInterrupt:
