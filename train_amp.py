@@ -24,7 +24,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -311,6 +311,16 @@ def list_data(args: argparse.Namespace) -> tuple[list[Any], list[Any], list[str]
     return list_splits(Path(args.dataset))
 
 
+class Luck(NamedTuple):
+    """How one image is augmented, as random numbers from 0 to 1."""
+
+    area: float
+    stretch: float
+    left: float
+    top: float
+    flip: float
+
+
 class Batches(Dataset):
     """Maps (epoch, indices) to uint8 images and labels. An epoch of None means evaluation."""
 
@@ -319,17 +329,22 @@ class Batches(Dataset):
 
     def __getitem__(self, key: tuple[int | None, list[int]]) -> tuple[Tensor, Tensor]:
         epoch, indices = key
+        sources = [self.samples[index][0] for index in indices]
+        labels = torch.tensor([self.samples[index][1] for index in indices], dtype=torch.long)
         images = torch.empty(len(indices), self.size, self.size, 3, dtype=torch.uint8)
-        for row, index in enumerate(indices):
-            source = self.samples[index][0]
-            if epoch is None:
+        if epoch is None:
+            for row, source in enumerate(sources):
                 images[row] = self.centre(source, 1.0 if self.size <= SMALL else 0.875)
-                continue
-            # Keyed by sample: it does not matter which rank or worker gets here, or when.
-            rng = common.generator(self.seed, "augment", epoch, index)
-            pixels = self.shift(source, rng) if self.size <= SMALL else self.crop(source, rng)
-            images[row] = pixels.flip(1) if rng.random() < 0.5 else pixels
-        return images, torch.tensor([self.samples[index][1] for index in indices], dtype=torch.long)
+            return images, labels
+
+        # Keyed by sample: it does not matter which rank or worker gets here, or when.
+        generators = [common.generator(self.seed, "augment", epoch, index) for index in indices]
+        draws = [Luck(*rng.random(5).tolist()) for rng in generators]
+        augment = self.shift if self.size <= SMALL else self.crop
+        for row, (source, luck) in enumerate(zip(sources, draws, strict=True)):
+            pixels = augment(source, luck)
+            images[row] = pixels.flip(1) if luck.flip < 0.5 else pixels
+        return images, labels
 
     def open(self, source: str | np.ndarray, fraction: float) -> Image.Image:
         """Open an image large enough that this fraction of its side still has all the detail."""
@@ -351,21 +366,22 @@ class Batches(Dataset):
         left, top = (image.width - side) // 2, (image.height - side) // 2
         return self.resize(image.crop((left, top, left + side, top + side)))
 
-    def shift(self, source: str | np.ndarray, rng: np.random.Generator) -> Tensor:
+    def shift(self, source: str | np.ndarray, luck: Luck) -> Tensor:
         """Pad by an eighth with the mirror image, and crop at random."""
         pad = self.size // 8
         padded = np.pad(self.centre(source, 1.0), [(pad, pad), (pad, pad), (0, 0)], "reflect")
-        top, left = rng.integers(2 * pad + 1, size=2)
+        left, top = int(luck.left * (2 * pad + 1)), int(luck.top * (2 * pad + 1))
         return torch.from_numpy(padded[top : top + self.size, left : left + self.size])
 
-    def crop(self, source: str | np.ndarray, rng: np.random.Generator) -> Tensor:
+    def crop(self, source: str | np.ndarray, luck: Luck) -> Tensor:
         """Crop a quarter of the area or more, at 3:4 to 4:3."""
-        fraction, stretch = math.sqrt(rng.uniform(0.25, 1)), (4 / 3) ** rng.uniform(-0.5, 0.5)
+        fraction, stretch = math.sqrt(0.25 + 0.75 * luck.area), (4 / 3) ** (luck.stretch - 0.5)
         image = self.open(source, fraction)
         side = fraction * math.sqrt(image.width * image.height)
         side = min(side, image.width / stretch, image.height * stretch)
         width, height = max(1, int(side * stretch)), max(1, int(side / stretch))
-        left, top = (int(rng.integers(n + 1)) for n in (image.width - width, image.height - height))
+        left = int(luck.left * (image.width - width + 1))
+        top = int(luck.top * (image.height - height + 1))
         return self.resize(image.crop((left, top, left + width, top + height)))
 
 

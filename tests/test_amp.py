@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,27 @@ def test_augmentation_varies_by_epoch_and_evaluation_does_not(size, photos):
     assert torch.equal(batches[0, [3, 5]][0][1], batches[0, [5]][0][0])
     assert not torch.equal(batches[0, [3, 5]][0], batches[1, [3, 5]][0])
     assert torch.equal(batches[None, [3, 5]][0], reseeded[None, [3, 5]][0])
+
+
+def test_shifts_and_flips_take_every_value():
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    padded = np.pad(pixels, [(2, 2), (2, 2), (0, 0)], "reflect")
+    shifted = [padded[top : top + 16, left : left + 16] for top, left in np.ndindex(5, 5)]
+    expected = {view.tobytes() for crop in shifted for view in (crop, crop[:, ::-1])}
+    images, _ = train_amp.Batches([(pixels, 0)] * 500, 16, 0)[0, range(500)]
+    assert {image.numpy().tobytes() for image in images} == expected
+
+
+def test_crops_stay_inside_the_photo_and_reach_its_edges():
+    """Red is the column and green the row. Blue is full, so padding would show as darker."""
+    rows, columns = np.mgrid[:150, :200]
+    pixels = np.uint8(np.dstack([columns, rows, np.full_like(rows, 255)]))
+    images, _ = train_amp.Batches([(pixels, 0)] * 300, 224, 0)[0, range(300)]
+    low, high = images.amin((1, 2)).int(), images.amax((1, 2)).int()
+    assert low.amin(0).tolist() == [0, 0, 255] and high.amax(0).tolist() == [199, 149, 255]
+    width, height, _ = (high - low + 1).T
+    assert 0.24 < (width * height).min() / (200 * 150) < 0.27
+    assert 0.73 < (width / height).min() < 0.78 and 1.3 < (width / height).max() < 1.36
 
 
 @pytest.mark.parametrize("classes", [["dog", "elk"], ["dog", "elk", "fox"]])
