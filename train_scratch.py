@@ -49,9 +49,9 @@ DOWNLOADS = {
     "fashion_mnist": datasets.FashionMNIST,
 }
 DATASETS = ("shapes", *DOWNLOADS)
-LEARNING_RATES = {"muon": 0.12, "sgd": 0.1, "adamw": 0.002}
+LEARNING_RATES = {"muon": 0.14, "sgd": 0.1, "adamw": 0.002}
 RECIPES: dict[str, tuple[Any, Any]] = {  # a flag's default for fastnet, and for other models
-    "epochs": (21, 200),
+    "epochs": (12, 200),
     "batch_size": (500, 256),
     "optimizer": ("muon", "sgd"),
     "wd": (0.0, 5e-5),
@@ -145,7 +145,7 @@ def parse_flags() -> argparse.Namespace:
 
     add = parser.add_argument_group("model").add_argument
     add("--model", type=str.lower, default="fastnet", help="or wrn40_2, resnet18... (%(default)s)")
-    add("--width", type=number(int, 16, 4096), help="fastnet's last channels (192; shapes, 72)")
+    add("--width", type=number(int, 16, 4096), help="fastnet's last channels (288; shapes, 72)")
     add("--sync_bn", action="store_true", help="BatchNorm over all ranks' images")
     add("--compile", action="store_true", help="use torch.compile")
 
@@ -174,7 +174,7 @@ def parse_flags() -> argparse.Namespace:
     sizes = {"shapes": 24, "mnist": 28, "fashion_mnist": 28}
     args.image_size = args.image_size or sizes.get(args.dataset, 32)
     if args.model == "fastnet":
-        args.width = args.width or (72 if args.dataset == "shapes" else 192)
+        args.width = args.width or (72 if args.dataset == "shapes" else 288)
     elif args.width:
         parser.error(f"--width is for fastnet, not {args.model}")
     return args
@@ -456,7 +456,7 @@ class FastNet(nn.Module):
         super().__init__()
         patches = F.unfold(sample.cpu(), 2).transpose(0, 1).flatten(1).double()
         variances, directions = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
-        filters = (directions / (variances + 0.01).sqrt()).T.reshape(12, 3, 2, 2).float()
+        filters = (directions / (variances + 0.002).sqrt()).T.reshape(12, 3, 2, 2).float()
         self.register_buffer("whitening", torch.cat([filters, -filters]))  # SiLU keeps one sign
         narrow, middle = max(24, width // 6), width * 2 // 3
         self.stages = nn.Sequential(
@@ -725,7 +725,10 @@ def orthogonalise(matrix: Tensor, precision: torch.dtype) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Orthogonalised momentum for convolution filters, and AdamW for everything else."""
+    """Orthogonalised momentum for convolution filters, and AdamW for everything else.
+
+    Orthogonalising is costly, so the ranks take layers in turn, and send each other the results.
+    """
 
     def __init__(self, weights: Iterator[Tensor], precision: torch.dtype, **options: Any) -> None:
         super().__init__(weights, betas=(0.85, 0.99), **options)
@@ -735,17 +738,19 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
         lr = group["lr"]
-        for weight in group["params"]:
-            if weight.ndim != 4 or weight.grad is None:
-                continue
+        filters = [w for w in group["params"] if w.ndim == 4 and w.grad is not None]
+        for index, weight in enumerate(filters):
             if not self.state[weight]:  # AdamW's load_state_dict insists on a "step"
                 self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
             momentum = self.state[weight]["momentum"].mul_(0.7).add_(weight.grad)
-            nesterov = weight.grad.add(momentum, alpha=0.7).movedim(1, 3)  # as it lies in memory
-            update = orthogonalise(nesterov.flatten(1), self.precision).view(nesterov.shape)
-            weight.mul_(len(weight) ** 0.5 / weight.norm())  # a fixed norm, in place of decay
-            weight.sub_(update.movedim(3, 1), alpha=lr)
+            if index % dist.get_world_size() == dist.get_rank():
+                nesterov = weight.grad.add(momentum, alpha=0.7).movedim(1, 3)  # as it is in memory
+                update = orthogonalise(nesterov.flatten(1), self.precision).view(nesterov.shape)
+                weight.mul_(len(weight) ** 0.5 / weight.norm())  # a fixed norm, in place of decay
+                weight.sub_(update.movedim(3, 1), alpha=lr)
             weight.grad = None  # so that AdamW passes it by
+        for index, weight in enumerate(filters):  # a collective needs a contiguous view
+            dist.broadcast(weight.movedim(1, 3), src=index % dist.get_world_size())
         group["lr"] = lr / 6  # biases and the head want smaller steps
         super().step()
         group["lr"] = lr

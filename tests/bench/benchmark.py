@@ -23,7 +23,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 GPU = torch.cuda.is_available()
 RANKS = 1 if GPU else 2
-SHORT_RECIPE = ["--width", 96, "--epochs", 4, "--eval_every", 4]
+SHORT_RECIPE = ["--width", 120, "--epochs", 3, "--shift", 0, "--eval_every", 3]
 
 
 def measure(script, *flags, ranks=RANKS):
@@ -53,7 +53,7 @@ def ours(recipe, *flags, to_the_end=True, ranks=RANKS):
         return found | json.loads((out / "result.json").read_text())
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     speeds = [row["examples_per_second"] for row in rows[1:]]  # the first row is warm-up
-    return found | {"speed": statistics.harmonic_mean(speeds)}
+    return found | {"speed": statistics.harmonic_mean(speeds), "speeds": speeds}
 
 
 def show(name, run, detail):
@@ -137,12 +137,16 @@ def sine():
 
 
 def scaling():
-    flags = ["--dataset", args.data, "-p", 5, "--stop_after", 30 if args.quick else 60]
+    """The default schedule pressed into an epoch: 25 steps on small images, then full size."""
+    flags = ["--dataset", args.data, "--epochs", 1, "-p", 5]
+    flags += ["--stop_after", 30 if args.quick else 85]  # after warm-up, a quarter are small
     one, two = (ours("scratch", *flags, to_the_end=False, ranks=ranks) for ranks in (1, 2))
     show("1 rank", one, f"{one['speed']:.0f} images/s")
     show("2 ranks", two, f"{two['speed']:.0f} images/s")
     steady, whole = two["speed"] / one["speed"], one["wall"] / two["wall"]
     print(f"=> 2 ranks against 1: {steady:.2f}x steady, {whole:.2f}x whole process")
+    small = [statistics.harmonic_mean(run["speeds"][:4]) for run in (one, two)]
+    print(f"=> on the small images alone: {small[1] / small[0]:.2f}x steady")
 
 
 if __name__ == "__main__":
