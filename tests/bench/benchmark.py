@@ -120,7 +120,7 @@ def pipeline():
 def sine():
     episodes = 512 if GPU else 64
     each = episodes // RANKS
-    published = measure(HERE / "sine_loop.py", "published", 1, 2000)
+    published = measure(HERE / "sine_loop.py", "published", 1, 2000 if args.quick else 10_000)
     projected = published["seconds_a_step"] * 10_000 * each
     show("published protocol", published, f"{episodes} episodes take {projected:.0f} s")
     run = ours("std", "--episodes", episodes)
