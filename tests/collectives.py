@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def check_meter():
     for count in [1, 2, *torch.randint(1, 200, (30,)).tolist()]:
         values = torch.randn(count).double()
-        meter = common.Meter(CPU, "loss")
+        meter = common.Meter()
         for batch in values.split(int(torch.randint(1, 20, ()))):
             if len(mine := common.share(batch)):
                 meter.add(len(mine), loss=mine.sum())
@@ -26,7 +26,7 @@ def check_sync_batch_norm():
     whole = nn.BatchNorm2d(4)
     nn.init.normal_(whole.weight)
     nn.init.normal_(whole.bias)
-    synced = train_scratch.synchronise_batch_norm(copy.deepcopy(whole), CPU)
+    synced = train_scratch.prepare_model(copy.deepcopy(whole), CPU, sync_bn=True)
     for count in (7, 11, 3):
         x, gradient = (
             (3 * torch.randn(count, 4, 5, 5) + 2).requires_grad_(),

@@ -14,6 +14,7 @@ import common
 
 rank = int(os.getenv("RANK", "0"))
 first_attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+state = {}  # what the recipe saves
 
 
 def before(owner, name, action):
@@ -27,12 +28,25 @@ def before(owner, name, action):
     setattr(owner, name, wrapper)
 
 
-def at_step(step, on_rank, action):
-    def act(run, lr):
-        if run.step + 1 == step and rank == on_rank:
-            action()
+def after_each_step(action):
+    """Call action with the step's number, once the optimizer has stepped or skipped."""
+    steps = []
 
-    before(common.Run, "end_step", act)
+    def restore(run, restored):
+        steps.append(run.checkpoint.get("step", 0))
+        state.update(restored)
+
+    def count(optimizer):
+        if type(optimizer).__name__ != "Muon":  # which has a second optimizer beside it
+            steps.append(steps[-1] + 1)
+            action(steps[-1])
+
+    before(common.RunDirectory, "restore", restore)
+    before(torch.optim.Optimizer, "zero_grad", count)
+
+
+def at_step(step, on_rank, action):
+    after_each_step(lambda number: number == step and rank == on_rank and action())
 
 
 def die():
@@ -41,7 +55,7 @@ def die():
 
 def vote_at_every_chance():
     """A test's run can be over within the second that may pass between two votes."""
-    before(common.StopVote, "count", lambda vote, _: setattr(vote, "calls_left", 1))
+    before(common.StopVote, "stop_due", lambda vote: setattr(vote, "calls_left", 1))
 
 
 def count_gloo_threads_at_exit():
@@ -65,7 +79,7 @@ def count_gloo_threads_at_exit():
 def overflow_at(steps, on_rank):
     """Feed one rank images that overflow fp16 in the forward pass, at these steps."""
     done = [0]
-    before(common.Run, "end_step", lambda run, lr: done.append(run.step + 1))
+    after_each_step(done.append)
 
     def spoil(network, images):
         if network.training and rank == on_rank and done[-1] + 1 in steps:

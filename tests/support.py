@@ -3,11 +3,13 @@
 import contextlib
 import importlib
 import json
+import multiprocessing
 import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -21,6 +23,8 @@ import common
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 180  # only a guard against hangs
+WARM = multiprocessing.get_context("forkserver")
+WARM.set_forkserver_preload(["torch.distributed.run", "torchvision", "torch.distributed.nn"])
 
 
 def command(script, *flags, ranks=2, launcher=("--standalone",)):
@@ -29,13 +33,16 @@ def command(script, *flags, ranks=2, launcher=("--standalone",)):
     return [str(word) for word in [sys.executable, *(torchrun if ranks else []), script, *flags]]
 
 
+def scripts(recipe, patch):
+    """`patch` is code that each rank runs first, to inject a fault."""
+    script = ROOT / (recipe if recipe.endswith(".py") else f"train_{recipe}.py")
+    return [ROOT / "tests/patched.py", script] if patch else [script]
+
+
 def start(recipe, *flags, patch=None, env=None, cwd=None, **options):
-    """Start a recipe. `patch` is code that each rank runs first, to inject a fault."""
-    script = [ROOT / (recipe if recipe.endswith(".py") else f"train_{recipe}.py")]
-    if patch:
-        script = [ROOT / "tests" / "patched.py", *script]
+    """Start a recipe in new interpreters, as from a shell."""
     return subprocess.Popen(
-        command(*script, *flags, **options),
+        command(*scripts(recipe, patch), *flags, **options),
         env=os.environ | {"PATCH": patch or "", "PYTHONPATH": str(ROOT)} | (env or {}),
         cwd=cwd,
         stdout=subprocess.PIPE,
@@ -50,13 +57,37 @@ def finish(process, succeeds=True):
         output = process.communicate(timeout=TIMEOUT)[0]
     finally:
         process.terminate()
-    assert succeeds in (None, process.returncode == 0), output
+    return checked(output, process.returncode, succeeds)
+
+
+def checked(output, status, succeeds):
+    assert succeeds in (None, status == 0), output
     assert not re.search(r"(common|train_\w+)\.py:\d+: (Deprecation|Future)Warning", output), output
     return output
 
 
-def launch(recipe, *flags, succeeds=True, **options):
+def launch_cold(recipe, *flags, succeeds=True, **options):
     return finish(start(recipe, *flags, **options), succeeds)
+
+
+def launch(recipe, *flags, succeeds=True, ranks=2, patch=None, env=None):
+    """Run a recipe under torchrun. It is forked with torch loaded, which saves seconds."""
+    env = os.environ | {"PATCH": patch or ""} | (env or {})
+    words = ["--standalone", "--nproc_per_node", ranks, "--start-method", "fork", "--run-path"]
+    words = [str(word) for word in [*words, *scripts(recipe, patch), *flags]]
+    with tempfile.NamedTemporaryFile("a+", encoding="utf-8") as log:
+        process = WARM.Process(target=run_torchrun, args=(words, env, log.name))
+        process.start()
+        process.join(TIMEOUT)
+        process.terminate()
+        return checked(log.read(), process.exitcode, succeeds)
+
+
+def run_torchrun(words, env, log):
+    os.environ.update(env)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    importlib.import_module("torch.distributed.run").main(words)
 
 
 def free_port():
@@ -134,7 +165,7 @@ def assert_same_bits(first, second):
         one, other = checkpoint(first, name), checkpoint(second, name)
         assert one["step"] == other["step"]
         assert one.get("scaler") == other.get("scaler")
-        for key in ("model", "optimizer"):
+        for key in one.keys() & {"model", "optimizer", "muon", "ema", "losses"}:
             torch.testing.assert_close(one[key], other[key], rtol=0, atol=0)
     assert rows(first) == rows(second)
 

@@ -11,6 +11,7 @@ from support import (
     call,
     checkpoint,
     launch,
+    launch_cold,
     parse,
     result,
     rows,
@@ -20,6 +21,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import common
 import train_amp
+
+
+def batches_of(samples, size, *flags):
+    return train_amp.Batches(samples, parse("amp", "--image_size", size, *flags))
 
 
 def test_with_no_flags_it_learns_the_built_in_set():
@@ -41,9 +46,10 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(small):
     patch = """import functools
 torch.GradScaler = functools.partial(torch.GradScaler, init_scale=2.0)
 overflow_at({1, 3}, on_rank=1)
-def keep(run, lr):
-    torch.save(run.state(), f"rank{rank}_step{run.step + 1}.pt")
-before(common.Run, "end_step", keep)"""
+def keep(step):
+    saved = {key: common.state_of(state[key]) for key in ("model", "optimizer", "scaler")}
+    torch.save(saved, f"rank{rank}_step{step}.pt")
+after_each_step(keep)"""
     launch("amp", *flags, "--stop_after", 4, patch=patch)
     assert [row["count"] for row in rows("run", "train")] == [0, 14, 0, 14]
     for rank in (0, 1):
@@ -58,7 +64,7 @@ before(common.Run, "end_step", keep)"""
 
 def test_an_overflow_at_every_scale_stops_the_run(small):
     flags = [*small("amp"), "--amp", "fp16", "--epochs", 100, "--eval_every", 100]
-    output = launch("amp", *flags, patch="overflow_at(range(999), 0)", ranks=None, succeeds=False)
+    output = launch("amp", *flags, patch="overflow_at(range(999), 0)", ranks=1, succeeds=False)
     assert "NaN or infinite at any scale" in output
 
 
@@ -77,7 +83,7 @@ def test_workers_do_not_change_the_bits(size, small):
 
 def test_workers_can_be_spawned(small, unbroken):
     patch = "torch.multiprocessing.set_start_method('spawn')"
-    launch("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch)
+    launch_cold("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch)
     assert_same_bits("run", unbroken("amp"))
 
 
@@ -92,7 +98,7 @@ def test_a_resume_decodes_only_what_is_left(small, monkeypatch):
 @pytest.mark.parametrize("size", [16, 72])
 def test_augmentation_varies_by_epoch_and_evaluation_does_not(size, photos):
     samples = train_amp.list_images(photos / "train", ["ant", "bee", "cat"])
-    batches, reseeded = train_amp.Batches(samples, size, 0), train_amp.Batches(samples, size, 1)
+    batches, reseeded = batches_of(samples, size), batches_of(samples, size, "--seed", 1)
     assert torch.equal(batches[0, [3, 5]][0][1], batches[0, [5]][0][0])
     assert not torch.equal(batches[0, [3, 5]][0], batches[1, [3, 5]][0])
     assert torch.equal(batches[None, [3, 5]][0], reseeded[None, [3, 5]][0])
@@ -103,16 +109,16 @@ def test_shifts_and_flips_take_every_value():
     padded = np.pad(pixels, [(2, 2), (2, 2), (0, 0)], "reflect")
     shifted = [padded[top : top + 16, left : left + 16] for top, left in np.ndindex(5, 5)]
     expected = {view.tobytes() for crop in shifted for view in (crop, crop[:, ::-1])}
-    images, _ = train_amp.Batches([(pixels, 0)] * 500, 16, 0)[0, range(500)]
-    assert {image.numpy().tobytes() for image in images} == expected
+    images, _ = batches_of([(pixels, 0)] * 500, 16)[0, range(500)]
+    assert {image.permute(1, 2, 0).numpy().tobytes() for image in images} == expected
 
 
 def test_crops_stay_inside_the_photo_and_reach_its_edges():
     """Red is the column and green the row. Blue is full, so padding would show as darker."""
     rows, columns = np.mgrid[:150, :200]
     pixels = np.uint8(np.dstack([columns, rows, np.full_like(rows, 255)]))
-    images, _ = train_amp.Batches([(pixels, 0)] * 300, 224, 0)[0, range(300)]
-    low, high = images.amin((1, 2)).int(), images.amax((1, 2)).int()
+    images, _ = batches_of([(pixels, 0)] * 300, 224)[0, range(300)]
+    low, high = images.amin((2, 3)).int(), images.amax((2, 3)).int()
     assert low.amin(0).tolist() == [0, 0, 255] and high.amax(0).tolist() == [199, 149, 255]
     width, height, _ = (high - low + 1).T
     assert 0.24 < (width * height).min() / (200 * 150) < 0.27
@@ -130,9 +136,10 @@ def test_weights_for_other_classes_get_a_new_head(classes, small, unbroken):
 
 
 @pytest.mark.parametrize(("size", "kernel"), [(32, 3), (96, 7)])
-def test_resnets_get_a_small_stem_on_small_images(size, kernel):
-    model = train_amp.prepare_model({}, ["ant", "bee"], parse("amp", "--image_size", size))
-    assert model.conv1.kernel_size == (kernel, kernel)
+def test_resnets_get_a_small_stem_on_small_images(size, kernel, small):
+    flags = ["--model", "resnet18", "--image_size", size, "--stop_after", 1, "--out", "run"]
+    call("amp", *small("amp"), *flags)
+    assert checkpoint("run")["model"]["conv1.weight"].shape[2:] == (kernel, kernel)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +187,10 @@ def test_schedules(name, rates):
     args = parse(
         "amp", "--scheduler", name, "--lr", 1, "--epochs", 4, "--lr_decay_milestones", "2,3"
     )
-    assert [train_amp.learning_rate(step, 10, args) for step in (0, 20, 30)] == pytest.approx(rates)
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    for step, rate in zip((1, 21, 31), rates, strict=True):
+        assert train_amp.set_learning_rate(optimizer, step, 10, args) == pytest.approx(rate)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
 
 
 def test_clipping_applies_to_the_unscaled_gradients(small):
@@ -188,7 +198,7 @@ def test_clipping_applies_to_the_unscaled_gradients(small):
     patch = (
         "import functools; torch.GradScaler = functools.partial(torch.GradScaler, init_scale=8.)"
     )
-    launch("amp", *small("amp"), *flags, patch=patch, ranks=None)
+    launch("amp", *small("amp"), *flags, patch=patch, ranks=1)
     # After one step, the momentum is the clipped gradient.
     momenta = [
         state["momentum_buffer"].flatten() for state in checkpoint("run")["optimizer"].values()

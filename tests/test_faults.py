@@ -15,6 +15,7 @@ from support import (
     finish,
     free_port,
     launch,
+    launch_cold,
     launch_on_two_nodes,
     losses,
     result,
@@ -48,7 +49,7 @@ def test_a_signal_to_torchrun_saves_and_says_how_to_continue(recipe, number, sma
 def test_a_signal_to_one_rank_stops_all_at_one_step(recipe, small, unbroken):
     flags = with_workers(recipe, small(recipe))
     patch = "vote_at_every_chance(); at_step(6, 1, lambda: os.killpg(0, signal.SIGTERM))"
-    assert "stopped at step 6" in launch(recipe, *flags, patch=patch)
+    assert "stopped at step 6" in launch_cold(recipe, *flags, patch=patch)
     launch(recipe, *flags)
     assert_same_bits("run", unbroken(recipe))
 
@@ -60,7 +61,7 @@ def interrupt(*_):
     if rank == 1 and not torch.is_grad_enabled():
         os.killpg(0, signal.SIGINT)
 before(common, "classification_sums", interrupt)"""
-    assert "stopped at step 4" in launch(classifier, *flags, patch=patch)
+    assert "stopped at step 4" in launch_cold(classifier, *flags, patch=patch)
     assert rows("run", "eval") == []
     launch(classifier, *flags)
     assert_same_bits("run", unbroken(classifier))
@@ -103,7 +104,9 @@ def test_best_never_gives_way_to_a_worse_model_after_a_resume(small):
 
 def test_max_restarts_finishes_the_run_with_the_same_bits(recipe, small, unbroken):
     flags, launcher = with_workers(recipe, small(recipe)), ["--standalone", "--max-restarts", 1]
-    output = launch(recipe, *flags, launcher=launcher, patch="first_attempt and at_step(7, 1, die)")
+    output = launch_cold(
+        recipe, *flags, launcher=launcher, patch="first_attempt and at_step(7, 1, die)"
+    )
     assert "continuing from step" in output
     assert_same_bits("run", unbroken(recipe))
 
@@ -134,7 +137,7 @@ if not os.path.exists("died"):
 
 def test_an_exception_on_one_rank_ends_the_others_and_is_shown(recipe, small):
     flags = with_workers(recipe, small(recipe))
-    output = launch(recipe, *flags, patch="at_step(6, 1, lambda: 1 / 0)", succeeds=False)
+    output = launch_cold(recipe, *flags, patch="at_step(6, 1, lambda: 1 / 0)", succeeds=False)
     assert "ZeroDivisionError" in output.partition("Root Cause")[2]
     assert "SIGKILL" not in output  # which torchrun resorts to when a rank hangs
     assert checkpoint("run")["step"] == 4
@@ -153,7 +156,7 @@ def test_an_exception_on_one_rank_ends_the_others_and_is_shown(recipe, small):
 def test_gloo_ends_before_python_does(recipe, extra, ranks, small):
     """A thread that outlives Python now and then aborts a run that has succeeded."""
     patch = "count_gloo_threads_at_exit()"
-    output = launch(recipe, *small(recipe), *extra, patch=patch, ranks=ranks)
+    output = launch_cold(recipe, *small(recipe), *extra, patch=patch, ranks=ranks)
     assert output.count("gloo threads left: 0") == (ranks or 1)
 
 
@@ -176,7 +179,9 @@ def test_a_read_only_directory_is_refused(small, tmp_path):
         path.chmod(0o555)
     # Permissions do not bind root, so root becomes nobody once its imports are done.
     patch = "before(common, 'claim_directory', lambda *_: os.geteuid() or os.seteuid(65534))"
-    output = launch("std", *small("std"), "--out", "run", patch=patch, ranks=None, succeeds=False)
+    output = launch_cold(
+        "std", *small("std"), "--out", "run", patch=patch, ranks=None, succeeds=False
+    )
     assert re.search("error: .*Permission denied: .*run", output)
     assert contents("run") == saved
 
@@ -197,7 +202,7 @@ def test_a_nan_on_one_rank_stops_all_and_is_never_saved(recipe, small):
     optimizer.param_groups[0]["params"][0].data.fill_(float("nan"))
 at_step(5, 1, lambda: before(torch.optim.Optimizer, "zero_grad", spoil))"""
     output = launch(recipe, *small(recipe), "--out", "run", patch=patch, succeeds=False)
-    cause = "episode 3 has a NaN or infinite loss at step 7" if recipe == "std" else "error: NaN"
+    cause = "episode 3 has a NaN or infinite loss by step 8" if recipe == "std" else "error: NaN"
     assert cause in output.partition("Root Cause")[2]
     assert checkpoint("run")["step"] == 4
     assert common.all_finite(checkpoint("run"))

@@ -1,10 +1,17 @@
 """Flags and flag files, as people really type and save them."""
 
+import argparse
+import enum
+import json
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import call, parse
+
+import common
 
 
 def test_a_flag_file_from_windows(recipe):
@@ -74,7 +81,50 @@ def test_a_tag_stays_text(classifier, small, refusal):
 
 
 def test_help_shows_groups_and_defaults(recipe, capsys):
-    call(recipe, "--help")
+    with pytest.raises(SystemExit, match="0"):
+        call(recipe, "--help")
     text = capsys.readouterr().out
     assert all(f"\n{group}:\n" in text for group in ("data", "model", "training", "reports", "run"))
     assert "(auto)" in text and "(None)" not in text
+
+
+class Colour(enum.Enum):
+    RED, BLUE = "red", "blue"
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "typed"),
+    [
+        ("--no_bias", {"action": "store_false", "dest": "bias"}, "--no_bias"),
+        ("--quiet", {"action": "store_false"}, "--quiet"),
+        ("--bias", {"action": argparse.BooleanOptionalAction, "default": True}, "--no-bias"),
+        ("--big", {"action": "store_const", "const": 9, "dest": "size", "default": 1}, "--big"),
+        ("-v", {"action": "count", "default": 0}, "-vv"),
+        ("--drop-rate -d", {"type": float, "default": 0.1}, "-d -0.5"),
+        ("--alpha", {"type": float, "dest": "mix"}, "--alpha 0"),
+        ("--betas", {"type": float, "nargs": 2, "default": (0.9, 0.9)}, "--betas -1 2"),
+        ("--names", {"nargs": "+"}, "--names 'a b' c,d #"),
+        ("--sizes", {"type": int, "nargs": "*", "default": [3]}, "--sizes"),
+        ("--ema", {"type": float, "nargs": "?", "const": 0.99}, "--ema"),
+        ("--tag", {"action": "append", "default": ["x"]}, "--tag a --tag=-b"),
+        ("--more", {"action": "extend", "nargs": "+"}, "--more a b --more c"),
+        ("--extra", {"type": json.loads}, """--extra '{"a": [1, true]}'"""),
+        ("--colour", {"type": Colour, "default": Colour.RED}, "--colour blue"),
+        ("--untyped", {"default": 3}, "--untyped 4"),
+        ("--empty", {"default": "x"}, "--empty ''"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_ordinary_flag_survives_args_txt(names, options, typed, monkeypatch):
+    def read(*words):
+        parser = common.FlagParser("A recipe.", named_after="", free="")
+        parser.add_argument(*names.split(), **options)
+        monkeypatch.setattr(sys, "argv", ["recipe", *words])
+        args = parser.parse()
+        Path("args.txt").write_text("\n".join(parser.settings(args).values()))
+        return args
+
+    left_out = read()
+    assert read("@args.txt") == left_out
+    given = read(*shlex.split(typed))
+    assert read("@args.txt") == given != left_out

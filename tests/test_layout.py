@@ -9,9 +9,9 @@ from support import ROOT, TIMEOUT, command, result
 
 # Each recipe has its own version of these. Any other name that two of them define is a copy.
 PARTICULAR = {
-    *("DATASETS", "DOWNLOADS", "OPTIMIZERS", "parse_flags", "list_data", "batches"),
-    *("build_model", "evaluate", "build_optimizer", "learning_rate", "main"),
-    *("list_archives", "check_fit", "choose_precision"),
+    *("main", "evaluate", "wrap_in_ddp", "choose_precision", "build_model", "prepare_model"),
+    *("build_optimizer", "set_learning_rate", "parse_flags", "fill_in_recipe", "list_data"),
+    *("DATASETS", "DOWNLOADS", "OPTIMIZERS"),
 }
 
 

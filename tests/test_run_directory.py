@@ -12,7 +12,7 @@ from support import (
     call,
     checkpoint,
     contents,
-    launch,
+    launch_cold,
     result,
     rows,
     write_images,
@@ -24,16 +24,6 @@ def test_args_txt_repeats_the_run(recipe, small):
     reports = ["-p", 3, "--eval_every", 4 if recipe == "std" else 1, "--device", "cpu"]
     call(recipe, "@first/args.txt", *reports, "--out", "second")
     assert_same_bits("first", "second")
-
-
-@pytest.mark.parametrize(("recipe", "loss"), [("scratch", 1.1539), ("std", 0.50538)])
-def test_a_stored_run_of_format_1_goes_on(recipe, loss):
-    """The losses are those that the code which wrote these runs went on to reach."""
-    shutil.copytree(ROOT / "tests/format1" / recipe, "run")
-    earlier = rows("run")
-    call(recipe, "@run/args.txt", "--out", "run")
-    assert rows("run")[: len(earlier)] == earlier
-    assert result("run")["loss"] == pytest.approx(loss, rel=0.01)
 
 
 def test_a_finished_run_prints_its_result_and_stays_as_it_is(recipe, small, capsys):
@@ -87,7 +77,7 @@ class RunsCode:
         (lambda path: path.write_bytes(b""), "is damaged"),
         (lambda path: torch.save({"model": RunsCode()}, path), "is damaged"),
         (lambda path: torch.save({"epoch": 3}, path), "is not a checkpoint of these recipes"),
-        (lambda path: torch.save(checkpoint("run") | {"format": 2}, path), "has format 2"),
+        (lambda path: torch.save(checkpoint("run") | {"format": 3}, path), "has format 3"),
         (lambda path: torch.save(checkpoint("run") | {"settings": {}}, path), "belongs to another"),
         (Path.unlink, "is missing"),
     ],
@@ -162,9 +152,9 @@ def test_keep_best_deletes_only_its_own_files(small):
 def test_a_resume_with_changed_code_keeps_both_versions(small, tmp_path):
     script = Path(shutil.copy(ROOT / "train_std.py", tmp_path / "mine.py"))
     first = script.read_text()
-    launch(str(script), *small("std"), "--out", "run", "--stop_after", 1, ranks=None)
+    launch_cold(str(script), *small("std"), "--out", "run", "--stop_after", 1, ranks=None)
     script.write_text(first + "# changed\n")
-    launch(str(script), *small("std"), "--out", "run", ranks=None)
+    launch_cold(str(script), *small("std"), "--out", "run", ranks=None)
     kept = {path.read_text() for path in Path("run/code").glob("mine*.py")}
     assert kept == {first, first + "# changed\n"}
 

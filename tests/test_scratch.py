@@ -1,9 +1,12 @@
 """train_scratch.py's data, models and optimizer."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
+from PIL import Image
 from support import as_rank, call, checkpoint, launch, parse, result, rows, write_images
 
 import train_scratch
@@ -56,23 +59,44 @@ def test_statistics_come_from_the_training_images(unbroken, photos):
 
 @pytest.mark.parametrize("no_flip", [False, True])
 def test_augmentation_is_a_reflected_shift_and_a_flip_on_alternate_epochs(no_flip):
-    args = parse("scratch", "--image_size", 16, "--shift", 2, "--batch_size", 20)
-    args.no_flip = no_flip
-    images = torch.randint(256, (20, 16, 16, 3), dtype=torch.uint8)
-    padded = F.pad(images.permute(0, 3, 1, 2), [2] * 4, "reflect").permute(0, 2, 3, 1)
-    crops = padded.unfold(1, 16, 1).unfold(2, 16, 1).flatten(1, 2).permute(0, 1, 3, 4, 2)
+    flags = ["--image_size", 16, "--shift", 2, "--batch_size", 20, "--start_scale", 1]
+    args = parse("scratch", *flags, *["--no_flip"] * no_flip)
+    images = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)
+    train = train_scratch.Split(images, torch.arange(20))
+    data = SimpleNamespace(train=train, mean=torch.zeros(3), normalise=lambda images: images)
+    padded = torch.from_numpy(np.pad(images, [(0, 0), (0, 0), (2, 2), (2, 2)], "reflect"))
+    corners = np.ndindex(5, 5)
+    crops = torch.stack([padded[..., y : y + 16, x : x + 16] for y, x in corners], dim=1)
     flipped, shifts = torch.zeros(20), set()
     with as_rank(0, 1):
-        for batch in train_scratch.batches(
-            train_scratch.Split(images, torch.arange(20)), range(2), args
-        ):
+        for step in (1, 2):
+            batch = train_scratch.my_share_of_batch(data, step, 0, args)
             for image, index in zip(*batch, strict=True):
-                views = torch.stack([crops[index], crops[index].flip(2)])
+                views = torch.stack([crops[index], crops[index].flip(3)])
                 ((flip, shift),) = (views == image).flatten(2).all(2).nonzero().tolist()
                 flipped[index] += flip
                 shifts.add(shift)
     assert flipped.tolist() == [0 if no_flip else 1] * 20
     assert len(shifts) > 10
+
+
+def test_tta_averages_each_image_with_its_mirror(small, monkeypatch):
+    """The model leans weakly to the wrong class, and on a mirror image strongly to the right."""
+
+    class Sides(torch.nn.Linear):
+        def forward(self, x):
+            left_is_bright = x[..., 0].mean((1, 2)) > x[..., -1].mean((1, 2))
+            logits = torch.where(
+                left_is_bright[:, None], torch.tensor([0, 1]), torch.tensor([9, 0])
+            )
+            return logits + 0 * super().forward(x[:, 0, 0])
+
+    write_images("set/train", {"ant": 7, "bee": 7})
+    Path("set/val/ant").mkdir(parents=True)
+    Image.linear_gradient("L").rotate(-90).save("set/val/ant/bright_left.png")
+    monkeypatch.setattr(train_scratch, "build_model", lambda *_: Sides(16, 2))
+    call("scratch", *small("scratch"), "--dataset", "set", "--tta", "--out", "run")
+    assert (result("run")["top1"], result("run")["top1_tta"]) == (0, 100)
 
 
 def test_orthogonalise_equals_the_textbook_iteration():
@@ -119,8 +143,12 @@ def test_winograd_leaves_other_convolutions_alone(options):
 
 
 def test_compile_trains_and_saves_bare_names(classifier, small, unbroken):
-    # The eager back end traces as the real one does, but needs no C++ compiler.
-    patch = "import functools; torch.compile = functools.partial(torch.compile, backend='eager')"
-    launch(classifier, *small(classifier), "--compile", "--out", "run", patch=patch)
+    # This back end traces as the real one does, but needs no C++ compiler.
+    patch = """import functools
+def eager(graph, inputs):
+    return lambda *args: print("a compiled graph ran") or graph(*args)
+torch.compile = functools.partial(torch.compile, backend=eager)"""
+    output = launch(classifier, *small(classifier), "--compile", "--out", "run", patch=patch)
+    assert output.count("a compiled graph ran") >= 2 * 12
     expected = checkpoint(unbroken(classifier))["model"]
     torch.testing.assert_close(checkpoint("run")["model"], expected)

@@ -58,7 +58,7 @@ def test_test_examples_and_evaluation_never_touch_the_weights(small, monkeypatch
 
 def test_no_example_is_in_both_halves():
     np.savez("set.npz", x=np.arange(200), y=np.arange(200), task=np.repeat(list("abcdefghij"), 20))
-    source = train_std.Examples("set.npz", 10, 20)
+    source = train_std.Examples(parse("std", "--dataset", "set.npz"))
     episode = train_std.make_episode(source, 0, parse("std"))
     both = np.concatenate([episode["y_train"], episode["y_test"]]).ravel()
     assert sorted((both * episode["y_std"] + episode["y_mean"]).round()) == list(range(200))
@@ -66,7 +66,7 @@ def test_no_example_is_in_both_halves():
 
 def test_an_odd_online_pass_with_batch_norm_sees_every_example_once(small):
     flags = ["--online", "--norm", "batch", "--tasks", 3, "--train_shots", 5, "--episodes", 2]
-    seen = torch.cat(list(train_std.batches([0, 1], 0, parse("std", *flags))))
+    seen = torch.cat(list(train_std.batches([0, 1], 0, "cpu", parse("std", *flags))))
     assert seen.sort(0).values.T.tolist() == [list(range(15))] * 2
     call("std", *flags, "--out", "unbroken")
     assert sum(row["count"] for row in rows("unbroken", "train")) == 30

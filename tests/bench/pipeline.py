@@ -47,8 +47,7 @@ def ours(root, epoch):
     samples = datasets.ImageFolder(root).samples
     keys = [(epoch, part.tolist()) for part in torch.arange(len(samples)).split(32)]
     args = argparse.Namespace(image_size=224, seed=0, workers=0)
-    loader = train_amp.make_loader(samples, keys, args, MEAN.device)
-    return speed(train_amp.on_device(loader, MEAN, STD))
+    return speed(train_amp.Loader(samples, keys, torch.stack([MEAN, STD]), args))
 
 
 def stock(root):

@@ -11,20 +11,23 @@ import common
 spans = []
 
 
-def clock(name):
-    method = getattr(common.Run, name)
+def clock(owner, name):
+    method = getattr(owner, name)
 
     def timed(*args, **kwargs):
-        began, inner = time.perf_counter(), len(spans)
-        method(*args, **kwargs)
-        spans[inner:] = [time.perf_counter() - began]  # a call's time includes the calls it makes
+        began = time.perf_counter()
+        returned = method(*args, **kwargs)
+        spans.append(time.perf_counter() - began)
+        return returned
 
-    setattr(common.Run, name, timed)
+    setattr(owner, name, timed)
 
 
 if __name__ == "__main__":
-    for name in ("start", "end_step", "end_evaluation", "poll", "finish"):
-        clock(name)
+    for name in ("start", "restore", "report", "save", "finish"):
+        clock(common.RunDirectory, name)
+    clock(common.Meter, "means")
+    clock(common.StopVote, "stop_due")
     sys.argv.pop(0)
     runpy.run_path(sys.argv[0], run_name="__main__")
     if os.environ["RANK"] == "0":
