@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import csv
 import gc
 import hashlib
+import importlib
 import io
+import itertools
 import json
 import math
 import multiprocessing
@@ -24,11 +27,11 @@ import tempfile
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar, NoReturn
+from typing import IO, Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -37,7 +40,6 @@ import torch.distributed as dist
 # torch.optim would import this late, and its default arguments would then keep the process group
 # alive. Gloo's threads would outlive Python, which now and then aborts a run that has succeeded.
 import torch.distributed.nn
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 Flags = argparse.Namespace
@@ -81,6 +83,9 @@ def choose_kernels(deterministic: bool) -> None:
 # ---- Metrics -------------------------------------------------------------------------------------
 
 
+NO_LABEL = -100  # cross_entropy gives it no loss
+
+
 class Meter:
     """Sums that stay on the device until a report. Unlike means, they add up over uneven shares."""
 
@@ -112,11 +117,53 @@ class Meter:
             self.sums = dict(totals)
 
 
+def best_guesses(logits: Tensor) -> Tensor:
+    return logits.topk(min(5, logits.shape[1])).indices
+
+
 def classification_sums(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Return top-1 and top-5 hits, each worth 100 so that their means are percentages."""
-    guesses = logits.topk(min(5, logits.shape[1])).indices
-    hits = 100 * (guesses == labels[:, None])
+    hits = 100 * (best_guesses(logits) == labels[:, None])
     return {"top1": hits[:, 0].sum(), "top5": hits.sum()}
+
+
+class Predictions:
+    """The latest evaluation's answer for each image. A rank fills in the rows of its shares."""
+
+    def __init__(self, samples: Sequence, classes: list[str], device: torch.device) -> None:
+        self.samples, self.classes = samples, classes
+        self.has_labels = samples[0][1] != NO_LABEL
+        self.table = torch.zeros(len(samples), 3, device=device)
+
+    def add(self, rows: Tensor, logits: Tensor, labels: Tensor) -> None:
+        confidence = logits.softmax(1).amax(1)
+        self.table[rows] = torch.stack([labels, best_guesses(logits)[:, 0], confidence], dim=1)
+
+    def gather(self) -> None:
+        self.table = self.table.cpu()
+        dist.all_reduce(self.table)  # each rank adds its rows, and has zeros for the rest
+
+    def per_class(self) -> Record:
+        labels, guesses = self.table.long().T[:2]
+        counts = labels.bincount(minlength=len(self.classes)).tolist()
+        hits = labels[labels == guesses].bincount(minlength=len(self.classes)).tolist()
+        return {
+            name: {"count": count, "top1": 100 * hit / count if count else None}
+            for name, count, hit in zip(self.classes, counts, hits, strict=True)
+        }
+
+    def as_csv(self) -> bytes:
+        def as_text(cell: str) -> str:  # which a spreadsheet would otherwise run as a formula
+            return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell
+
+        names = {NO_LABEL: "", **dict(enumerate(map(as_text, self.classes)))}
+        writer = csv.writer(text := io.StringIO())
+        writer.writerow(["path", "label", "guess", "confidence"])
+        for row, (label, guess, confidence) in enumerate(self.table.tolist()):
+            source = self.samples[row][0]
+            path = as_text(source) if isinstance(source, str) else row  # it may have no file
+            writer.writerow([path, names[label], names[guess], f"{confidence:.4f}"])
+        return text.getvalue().encode("utf-8-sig", "surrogateescape")  # Excel needs the mark
 
 
 def describe(row: Record) -> str:
@@ -144,12 +191,13 @@ class Reporter:
 
     def say(self, line: str, live: bool = False) -> None:
         """Print and log a line. On a terminal, the next line replaces a live one."""
-        if not sys.stdout.isatty():
-            print(line, flush=True)
-        elif live:
-            print(f"\r\033[K\033[?7l{line}\033[?7h", end="", flush=True)  # erase; do not wrap
-        else:
-            print(f"\r\033[K{line}", flush=True)
+        shown = f"{line}\n"
+        if sys.stdout.isatty():  # erase the last line, and do not wrap a live one
+            shown = f"\r\033[K\033[?7l{line}\033[?7h" if live else f"\r\033[K{shown}"
+        try:
+            print(shown, end="", flush=True)
+        except OSError:  # the terminal or the pipe has closed, and the run has yet to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         with self.log_path.open("a", encoding="utf-8", errors="backslashreplace") as log:
             print(line, file=log)
 
@@ -209,6 +257,13 @@ def milestones(text: str) -> list[float]:
     return [number(int, 1)(epoch) for epoch in text.split(",")]
 
 
+def fit_milestones(given: list | None, epochs: int, usual: list, usual_epochs: int) -> list[float]:
+    """Stretch the usual milestones to a run. An args.txt of format 1 spells them out, unasked."""
+    if given is None or (given == usual and epochs <= usual[0]):
+        return [epoch * epochs / usual_epochs for epoch in usual]
+    return given
+
+
 class FlagParser(argparse.ArgumentParser):
     """argparse, with flag files, and a way back from parsed flags to the lines of args.txt."""
 
@@ -221,9 +276,11 @@ class FlagParser(argparse.ArgumentParser):
         super().__init__(description=summary, fromfile_prefix_chars="@", allow_abbrev=False)
         self.free = {"help", "out", "deterministic", "stop_after", "tensorboard", *free.split()}
         self.typed: dict[tuple[str, str], str] = {}
+        self.given: set[str] = set()  # every spelling of the flags on the command line
+        self.to_save_memory = "lower --batch_size"
 
-    def parse(self, classifier: bool = False) -> Flags:
-        """Add the flags for seeding, stopping and the run directory, and read the command line."""
+    def parse(self, stored: Iterable[str] = (), classifier: bool = False) -> Flags:
+        """Add the run's own flags, and read the command line over `stored` lines of args.txt."""
         self.set_defaults(resume=None, weights=None, eval_only=False)
         add = self.add_argument_group("run").add_argument
         add("--out", help="run directory (the one that this command left unfinished, or a new one)")
@@ -237,19 +294,34 @@ class FlagParser(argparse.ArgumentParser):
             add("--eval_only", action="store_true", help="evaluate --weights or --resume, and stop")
             add("--log_tag", help="text for the name of a new run directory")
         FlagParser.latest = self
-        try:
-            return self.parse_args()
-        except UnicodeError:
-            self.error("a flag file is not UTF-8 text; save it as UTF-8")
+        self.parse_args()
+        left_out = self._option_string_actions.keys() - self.given
+        lines = [line for flag, line in by_flag(stored).items() if flag in left_out]
+        return self.parse_args(sys.argv[1:] + self.convert_arg_line_to_args("\n".join(lines)))
 
-    def convert_arg_line_to_args(self, line: str) -> list[str]:
-        """Split a line of an @FILE. Quotes group, # starts a comment, a backslash is just text."""
-        quoted = r""""([^"]*)"|'([^']*)'"""
-        words = re.finditer(rf"#.*|(?:{quoted}|\S)+", line.lstrip("\ufeff"))
+    def _read_args_from_files(self, words: list[str]) -> list[str]:
+        expanded = []
+        for word in words:
+            if word.startswith("@"):
+                in_file = self.convert_arg_line_to_args(read_flag_file(Path(word[1:])))
+                expanded += self._read_args_from_files(in_file)
+            else:
+                expanded.append(word)
+        return expanded
+
+    def convert_arg_line_to_args(self, text: str) -> list[str]:
+        """Split an @FILE. Quotes group, # starts a comment, and a backslash is just text."""
+        quoted = r""""([^"\n]*)"|'([^'\n]*)'"""
+        words = re.finditer(rf"#.*|(?:{quoted}|\S)+", text)
         return [re.sub(quoted, r"\1\2", word[0]) for word in words if word[0][0] != "#"]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
+
+    def _get_values(self, action: argparse.Action, words: list[str]) -> Any:
+        same_value = (other for other in self._actions if other.dest == action.dest)
+        self.given.update(*(other.option_strings for other in same_value))
+        return super()._get_values(action, words)
 
     def _get_value(self, action: argparse.Action, text: str) -> Any:
         value = super()._get_value(action, text)
@@ -263,10 +335,10 @@ class FlagParser(argparse.ArgumentParser):
         lines = [self.spell(action, vars(args).get(action.dest)) for action in actions]
         settings = by_flag(lines)
         # Read them back, or a flag that lost its value would silently run another experiment.
-        again = self.parse_args(self.convert_arg_line_to_args(" ".join(settings.values())))
+        text = " ".join(" ".join(settings.values()).splitlines())  # a value cannot span lines
+        again = self.parse_args(self.convert_arg_line_to_args(text))
         for action, line in zip(actions, lines, strict=True):
-            changed = vars(again).get(action.dest) != vars(args).get(action.dest)
-            if changed or len(line.splitlines()) > 1:
+            if vars(again).get(action.dest) != vars(args).get(action.dest):
                 raise UserError(f"--{action.dest} has a value that args.txt cannot hold: {line!r}")
         return settings
 
@@ -278,7 +350,7 @@ class FlagParser(argparse.ArgumentParser):
             several = action.nargs not in (None, "?")
             items = value if several else [value]
             texts = [self.typed.get((action.dest, repr(item)), str(item)) for item in items]
-            separator = "=" if flag and not several else " "
+            separator = "=" if flag and len(texts) == 1 else " "
             return f"{flag}{separator}{shlex.join(texts)}".strip()
 
         if value is None:
@@ -302,8 +374,16 @@ def by_flag(lines: Iterable[str]) -> dict[str, str]:
     return {re.split("[= ]", line)[0]: line for line in lines if line.strip() and line[0] != "#"}
 
 
+def read_flag_file(path: Path) -> str:
+    try:  # fsdecode gives the text as the command line would, whatever the locale
+        return os.fsdecode(path.read_text("utf-8-sig").encode())
+    except UnicodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
 def read_settings(directory: Path) -> dict[str, str]:
-    return by_flag((directory / "args.txt").read_text("utf-8-sig", "surrogateescape").splitlines())
+    lines = os.fsdecode((directory / "args.txt").read_bytes()).splitlines()
+    return migrate_settings(by_flag(lines))
 
 
 # ---- Checkpoints: moving and storing state -------------------------------------------------------
@@ -349,26 +429,60 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
+class Ignored:
+    """Stands in for the settings and scores that other projects save beside their weights."""
+
+    NAMES = "argparse.Namespace types.SimpleNamespace pathlib.PosixPath pathlib.WindowsPath"
+    NAMES += " numpy.dtype numpy.core.multiarray.scalar numpy._core.multiarray.scalar"
+
+    def __init__(self, *_: Any) -> None: ...
+    def __setstate__(self, _: Any) -> None: ...
+
+
+def read_file(path: Path) -> Record:
+    """Read tensors and plain values, and never run a pickle's code."""
+    data = path.read_bytes()
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return importlib.import_module("safetensors.torch").load(data)
+        with torch.serialization.safe_globals([(Ignored, name) for name in Ignored.NAMES.split()]):
+            return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    except ImportError:
+        raise UserError(f"{path} needs a package: pip install safetensors") from None
+    except Exception as error:  # a damaged file fails in many ways
+        if pickled := re.search(r"GLOBAL (\S+)", str(error)):
+            problem = f"holds a pickled model or object ({pickled[1]}), which could run code"
+            remedy = "save the weights alone, with torch.save(model.state_dict(), FILE)"
+            raise UserError(f"{path} {problem}; {remedy}") from None
+        raise UserError(f"{path} is damaged, or is not a checkpoint") from None
+
+
+def tensors_in(state: Any, path: str = "") -> dict[str, Tensor]:
+    """Return the tensors in nested dicts, in order, under dotted names."""
+    if isinstance(state, Tensor):
+        return {path.removesuffix(".").replace("_orig_mod.", ""): state}  # torch.compile's prefix
+    inner = state.items() if isinstance(state, dict) else ()
+    return {k: v for key, value in inner for k, v in tensors_in(value, f"{path}{key}.").items()}
+
+
 def read_checkpoint(path: Path, weights_only: bool = False) -> Record:
-    """Read a checkpoint. With weights_only, drop its training state; a state dict will do too."""
-    with path.open("rb") as file:
-        try:
-            stored = dict(torch.load(file, map_location="cpu", weights_only=True))
-        except Exception:  # a damaged file fails in many ways
-            raise UserError(f"{path} is damaged, or is not a checkpoint") from None
-    if weights_only and stored and all(isinstance(value, Tensor) for value in stored.values()):
-        return {"model": {re.sub(r"^(module\.|_orig_mod\.)+", "", k): v for k, v in stored.items()}}
+    """Read a checkpoint. With weights_only, drop its training state; anyone's file will do."""
+    stored = read_file(path)
     if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
         raise UserError(f"{path} has format {stored['format']}, and needs newer code than this")
     if not {"format", "step", "model", "optimizer", "settings", "progress"} <= stored.keys():
+        if weights_only:
+            return {"model": tensors_in(stored)}
         raise UserError(f"{path} is not a checkpoint of these recipes")
     if weights_only:
-        return {key: stored[key] for key in ("model", "classes", "mean", "std") if key in stored}
+        kept = "model settings classes examples mean std trained held_out".split()
+        return {key: stored[key] for key in kept if key in stored}
     return migrate(stored) if stored["format"] == 1 else stored
 
 
 def migrate(checkpoint: Record) -> Record:
     """Read format 1, which kept the meter inside `progress`, and Muon inside `optimizer`."""
+    checkpoint["settings"] = migrate_settings(checkpoint["settings"])
     totals = checkpoint["progress"].pop("unreported")
     checkpoint["meter"] = dict(zip(["count", "loss", "top1", "top5"], totals, strict=False))
     states = checkpoint["optimizer"]
@@ -379,6 +493,12 @@ def migrate(checkpoint: Record) -> Record:
         for index, state in states.items()
     }
     return checkpoint
+
+
+def migrate_settings(settings: dict[str, str]) -> dict[str, str]:
+    """Format 1's train_scratch.py skipped no images."""
+    older = {"--skip_easy": "--skip_easy=0.0"} if "--start_scale" in settings else {}
+    return older | settings
 
 
 def state_of(thing: Any) -> Any:
@@ -399,20 +519,42 @@ def load_state(thing: Any, state: Any) -> None:
             thing.load_state_dict(state)
     except RuntimeError as error:
         raise UserError(f"the weights do not fit this model: {str(error)[:500]}") from None
+    if isinstance(thing, torch.optim.SGD) and any(thing.state.values()):
+        # Fused SGD needs momentum for all weights or for none, and some may have been frozen.
+        for weight in itertools.chain(*(group["params"] for group in thing.param_groups)):
+            thing.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
 
 
-def load_weights(model: nn.Module, checkpoint: Record, classes: list[str], whole: bool) -> None:
-    """Load the weights to start from. Unless they must be `whole`, new classes get a new head."""
-    if not checkpoint or "step" in checkpoint:  # a run that goes on restores all its state
-        return
-    weights, fresh = checkpoint["model"], model.state_dict()
-    last_layer = list(fresh)[-1].rpartition(".")[0]
-    head = {key: fresh[key] for key in fresh if key.startswith(f"{last_layer}.")}
-    resized = any(key in weights and weights[key].shape != head[key].shape for key in head)
-    if resized and whole:
-        raise UserError(f"the weights do not fit: their head is not for {len(classes)} classes")
-    new_classes = resized or checkpoint.get("classes", classes) != classes
-    load_state(model, weights | head if new_classes else weights)
+def differences(stored: Record, wanted: Record, only: str = "") -> list[str]:
+    """Describe all that differs, or `only` these names."""
+    found = []
+    for name in only.split() or wanted | stored:
+        there, here = stored.get(name, "unset"), wanted.get(name, "unset")
+        if there == here:
+            continue
+        if isinstance(there, list) and isinstance(here, list):  # class names: only the odd ones
+            there, here = sorted(set(there) - set(here)), sorted(set(here) - set(there))
+        there, here = (str(value).removeprefix(f"{name}=") for value in (there, here))
+        found.append(f"{name} is {there} there and {here} here")
+    return found
+
+
+def find_weights(tensors: Record, model: Record, head: str) -> tuple[str, Record]:
+    """Return the first prefix under which all but the head fit a model, and what is under it."""
+
+    def shapes(state: Record) -> Record:
+        body = (key for key in state if not key.startswith(head) and "num_batches" not in key)
+        return {key: tuple(state[key].shape) for key in body}
+
+    first_key, misfits = next(iter(model)), []
+    prefixes = [key.removesuffix(first_key) for key in tensors if key.endswith(first_key)]
+    for prefix in prefixes or [""]:
+        found = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        misfits.append(differences(shapes(found), shapes(model)))
+        if found and not misfits[-1]:
+            return prefix, found
+    closest = "; ".join(min(misfits, key=len)[:3])
+    raise UserError(f"the weights do not fit: {closest}. Name their architecture with --model")
 
 
 def all_finite(state: Any) -> bool:
@@ -428,53 +570,133 @@ def require_finite(state: Record, step: int) -> None:
         raise UserError(f"NaN or infinity by step {step}, not saved; try a lower --lr")
 
 
+# ---- Checkpoints: which files were trained on ----------------------------------------------------
+
+
+def fingerprint(path: str | Path) -> int:
+    """Know a file under any name, by its size and its middle."""
+    with open(path, "rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size // 2 - 2048))
+        return int.from_bytes(hashlib.sha256(b"%d" % size + file.read(4096)).digest()[:7], "big")
+
+
+def hold_out(
+    folder: Path, files: list, classes: list[str], checkpoint: Record, eval_only: bool
+) -> tuple[list, list, Record]:
+    """Split (path, label) pairs, and never hold out one that the checkpoint trained on.
+
+    Training holds out a tenth of each class, the same for every --seed so that runs compare.
+    --eval_only takes all that it may. The third result is for the next checkpoint to store.
+    """
+    require_same("numbers of images", len(files))
+    contents = torch.zeros(len(files), dtype=torch.long)
+    mine = [fingerprint(files[row][0]) for row in share(torch.arange(len(files))).tolist()]
+    share(contents).copy_(torch.tensor(mine, dtype=torch.long))
+    dist.all_reduce(contents)  # each rank adds its share, and has zeros for the rest
+    # A held-out file is known by its name too, since a copy of it may be among the others.
+    names = [zlib.crc32(os.fsencode(path.removeprefix(str(folder)))) for path, _ in files]
+    named = contents ^ torch.tensor(names, dtype=torch.long)
+    trained, held_out = (checkpoint.get(key, contents[:0]) for key in ("trained", "held_out"))
+    unseen = (torch.isin(named, held_out) | ~torch.isin(contents, trained)).tolist()
+
+    train, test = [], []
+    for label, group in itertools.groupby(range(len(files)), key=lambda row: files[row][1]):
+        rows = list(group)
+        generator(0, "hold out", label).shuffle(rows)
+        count = min(math.ceil(len(rows) / 10), len(rows) - 1)
+        tenth = set([row for row in rows if unseen[row]][:count])
+        train += [row for row in rows if row not in tenth]
+        test += sorted(tenth)
+
+    if may_hide_training(checkpoint, folder, classes, contents, eval_only):
+        if (classes, (len(train), len(test))) != (checkpoint["classes"], checkpoint["examples"]):
+            test = []  # it is not the split that the checkpoint had
+    elif eval_only:
+        train, test = [], [row for row in range(len(files)) if unseen[row]]
+    if checkpoint and not test:
+        remedy = "put images that it has not seen in val/, and any others in train/"
+        raise UserError(f"the checkpoint may have trained on any image in {folder}; {remedy}")
+    record = {"trained": torch.cat([trained, contents[train]]).unique(), "held_out": named[test]}
+    return [files[row] for row in train], [files[row] for row in test], record
+
+
+def may_hide_training(
+    checkpoint: Record, folder: Path, classes: list[str], contents: Tensor, eval_only: bool
+) -> bool:
+    """Return whether a checkpoint that lists no files may have trained on some of these.
+
+    Format 1 stores only counts, and so does a run on a folder with a val/ of its own.
+    """
+    if "held_out" in checkpoint or not set(classes) & set(checkpoint.get("classes", [])):
+        return False
+    dataset = checkpoint["settings"]["--dataset"].removeprefix("--dataset=")
+    its_folder, (trained, tested) = Path(*shlex.split(dataset)), checkpoint["examples"]
+    held_a_tenth = abs(9 * tested - trained) <= 10 * len(checkpoint["classes"])
+    scored_whole = eval_only and (folder.name.lower() in ("val", "test") or not held_a_tenth)
+    if scored_whole or not its_folder.is_absolute():
+        return False
+    its_files = [fingerprint(path) for path in its_folder.rglob("*") if path.is_file()]
+    return not its_files or bool(torch.isin(contents, torch.tensor(its_files)).any())
+
+
 # ---- Checkpoints: the run directory --------------------------------------------------------------
 
 
 def refuse_differences(path: Path, stored: Record, wanted: Record, only: str = "") -> None:
-    """Name all that differs between a stored run and this one, or `only` these names."""
-    differences = []
-    for name in only.split() or sorted(stored.keys() | wanted.keys()):
-        there, here = stored.get(name, "unset"), wanted.get(name, "unset")
-        if there == here:
-            continue
-        if isinstance(there, list) and isinstance(here, list):  # class names: only the odd ones
-            there, here = sorted(set(there) - set(here)), sorted(set(here) - set(there))
-        there, here = (str(value).removeprefix(f"{name}=") for value in (there, here))
-        differences.append(f"{name} is {there} there and {here} here")
-    if differences:
+    if found := differences(stored, wanted, only):
         advice = "" if only else ". Match it, or start a new run with another --out"
-        raise UserError(f"{path} belongs to another experiment: {'; '.join(differences)}{advice}")
+        raise UserError(f"{path} belongs to another experiment: {'; '.join(found)}{advice}")
 
 
-def find_unfinished(command: dict[str, str]) -> Path | None:
-    """Return the newest unfinished run that these flags began."""
+def find_unfinished(command: dict[str, str]) -> list[Path]:
+    """Return the unfinished runs that these flags began, newest first."""
+    found = []
     for note in sorted(Path("runs").glob("*/.command"), reverse=True):
         same_flags = command in (json.loads(note.read_text()), read_settings(note.parent))
         if same_flags and not note.with_name("result.json").exists():
-            return note.parent
-    return None
+            found.append(note.parent)
+    return found
 
 
-def new_directory(args: Flags) -> Path:
+def read_code(recipe: Path) -> dict[str, bytes]:
+    """Return the recipe, this file, and any module that was imported from beside the recipe."""
+    files = [str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module]
+    beside = [file for file in files if os.path.dirname(file) == str(recipe.absolute().parent)]
+    return {path.name: path.read_bytes() for path in [recipe, *map(Path, [__file__, *beside])]}
+
+
+def make_directory(args: Flags) -> Path:
     words = [os.path.basename(vars(args)[flag] or "") for flag in FlagParser.latest.named_after]
     name = re.sub(r"[^\w-]+", "_", "_".join(words)).strip("_")[:50]
-    while (path := Path("runs", f"{time.strftime('%Y-%m-%d_%H%M%S')}_{name}")).exists():
-        time.sleep(0.1)
-    return path
+    Path("runs").mkdir(exist_ok=True)
+    path = first = Path("runs", f"{time.strftime('%Y-%m-%d_%H%M%S')}_{name}")
+    counts = itertools.count(2)
+    while True:  # the jobs of a sweep start together, and only one of them can make each name
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            return path
+        path = Path(f"{first}_{next(counts)}")
 
 
-def claim_directory(directory: Path) -> FileLock:
+def lock(directory: Path, wait: bool) -> IO:
+    """Hold a directory until the returned file is closed, or this process ends in any way."""
+    file = (directory / ".lock").open("a")
+    try:
+        os.lockf(file.fileno(), os.F_LOCK if wait else os.F_TLOCK, 0)
+    except (BlockingIOError, PermissionError):
+        raise UserError(f"{directory} is in use by a run that is still going") from None
+    except (OSError, AttributeError):  # Windows has no such locks, nor do some clusters' disks
+        pass
+    return file
+
+
+def claim_directory(directory: Path) -> IO:
     """Lock a directory that is empty or holds a run, and refuse any other."""
     visible = {path.name for path in directory.iterdir() if not path.name.startswith(".")}
     if visible and "args.txt" not in visible:
         raise UserError(f"{directory} holds files that are not a run's; choose another --out")
-    lock = FileLock(directory / ".lock")
-    try:
-        lock.acquire(timeout=6)  # a killed run's loader workers can hold it for 5 s more
-    except Timeout:
-        raise UserError(f"{directory} is in use by a run that is still going") from None
-    return lock
+    return lock(directory, wait=False)
 
 
 class RunDirectory:
@@ -483,14 +705,29 @@ class RunDirectory:
     def __init__(self, args: Flags, recipe: str) -> None:
         """Find the run to continue, and read the `checkpoint` to start from, if there is one."""
         self.is_writer = dist.get_rank() == 0
-        self.sources = [Path(recipe), Path(__file__)]
-        self.command = FlagParser.latest.settings(
-            args
-        )  # before the data or the model fill anything in
+        self.code = read_code(Path(recipe))
+        self.command = FlagParser.latest.settings(args)  # before anything else fills them in
+        self.notes: list[str] = []  # to say once there is a log
+        self.args = args
         self.checkpoint, self.result = broadcast(self._open(args) if self.is_writer else None)
 
+    def stored_flags(self, for_weights: str = "", to_score: str = "") -> list[str]:
+        """Return the lines of args.txt that the checkpoint brings: all, if its run goes on."""
+        settings = self.checkpoint.get("settings", {})
+        if "step" not in self.checkpoint:
+            names = for_weights.split() + (to_score.split() if self.args.eval_only else [])
+            return [settings[f"--{name}"] for name in names if f"--{name}" in settings]
+        return list(settings.values())
+
+    def _find(self) -> Path | None:
+        for path in find_unfinished(self.command):
+            if {file.read_bytes() for file in path.glob("code/*.py")} == set(self.code.values()):
+                return path
+            self.notes.append(f"{path} ran other code; to continue it with this, add --out {path}")
+        return None
+
     def _open(self, args: Flags) -> tuple[Record, Record]:
-        self.path: Any = Path(args.out).expanduser() if args.out else find_unfinished(self.command)
+        self.path: Any = Path(args.out).expanduser() if args.out else self._find()
         self.origin = (args.eval_only and args.weights) or args.resume or args.weights
         self.lock, result = None, {}
         if self.path and self.path.exists():
@@ -506,11 +743,39 @@ class RunDirectory:
         if not self.origin:
             return {}, result
         checkpoint = read_checkpoint(self.origin, weights_only=args.eval_only or not args.resume)
+        for flag in ("--weights", "--resume"):  # where that run began is not where this one does
+            checkpoint.get("settings", {}).pop(flag, None)
         return checkpoint | {"progress": {}, "meter": {}}, result  # its reports stay with that run
+
+    def load_weights(self, model: nn.Module, classes: list[str]) -> None:
+        """Load the weights to start from, if there are any. Other classes get a new head."""
+        if not self.checkpoint or "step" in self.checkpoint:  # restore loads a whole checkpoint
+            return
+        tensors, state = self.checkpoint["model"], model.state_dict()
+        last_key = list(state)[-1]
+        head, top = last_key[: last_key.rfind(".") + 1], last_key[: last_key.find(".") + 1]
+        if not any(top in key for key in tensors):  # a backbone may lack a head of several layers
+            head = top
+        prefix, found = find_weights(tensors, state, head)
+        head_keys = [key for key in state if key.startswith(head)]
+        head_fits = all(key in found and found[key].shape == state[key].shape for key in head_keys)
+        head_fits &= self.checkpoint.get("classes", classes) == classes
+        if self.args.eval_only and not head_fits:
+            raise UserError(f"the weights do not fit: their head is not for {classes[:8]}")
+        keys = [key for key in state if key in found and (head_fits or key not in head_keys)]
+        state.update({key: found[key] for key in keys})  # a new dict would lack its _metadata
+        load_state(model, state)
+        fresh = (
+            "nothing starts fresh" if head_fits else f"the head, {head.rstrip('.')}, starts fresh"
+        )
+        source = f"{self.args.weights or self.args.resume or 'torchvision'} {prefix}".rstrip(" .")
+        self.notes.append(f"loaded {len(keys)} tensors from {source}; {fresh}")
 
     def start(self, args: Flags, data: Record, last_step: int, steps_per_epoch: int = 0) -> None:
         """Check that this is the experiment that is stored. `data` goes into every checkpoint."""
         self.args, self.data = args, data
+        if "trained" in self.checkpoint:  # what it has learnt from stays in the weights
+            data.setdefault("trained", self.checkpoint["trained"])
         self.last_step, self.steps_per_epoch = last_step, steps_per_epoch
         self.settings = FlagParser.latest.settings(args)
         facts = {key: data[key] for key in data.keys() & {"classes", "examples", "features"}}
@@ -527,6 +792,7 @@ class RunDirectory:
         elif args.eval_only and "classes" in stored:
             refuse_differences(self.origin, stored, facts, only="classes")
         if self.result:
+            print(f"settings: {' '.join(self.settings.values())}")
             print(f"already finished: {describe(self.result)}\nrun directory: {self.path}")
 
     def restore(self, state: Record) -> int:
@@ -550,16 +816,16 @@ class RunDirectory:
 
     def _write_preamble(self, done: int) -> None:
         if not self.lock:  # made only now, so that a refused command leaves nothing behind
-            self.path = self.path or new_directory(self.args)
-            self.path.mkdir(parents=True)
+            self.path = self.path or make_directory(self.args)
+            self.path.mkdir(parents=True, exist_ok=True)
             self.lock = claim_directory(self.path)
         if not (self.path / "args.txt").exists():
             lines = "".join(f"{line}\n" for line in self.settings.values())
             write_atomically(self.path / "args.txt", os.fsencode(lines))
-        write_atomically(self.path / ".command", json.dumps(self.command).encode())
+            write_atomically(self.path / ".command", json.dumps(self.command).encode())
         (self.path / "code").mkdir(exist_ok=True)
-        for source in self.sources:
-            code, copy = source.read_bytes(), self.path / "code" / source.name
+        for name, code in self.code.items():
+            copy = self.path / "code" / name
             if copy.exists() and copy.read_bytes() != code:
                 copy = copy.with_stem(f"{copy.stem}_{hashlib.sha256(code).hexdigest()[:8]}")
             write_atomically(copy, code)
@@ -574,7 +840,7 @@ class RunDirectory:
         self.say(f"{platform.node()}: {ranks}, {versions}")
         if on_gpu and dist.get_backend() == "gloo":
             self.say("there are more ranks than GPUs, so ranks share GPUs over gloo")
-        self.say(f"settings: {' '.join(self.settings.values())}")
+        self.say("\n".join([f"settings: {' '.join(self.settings.values())}", *self.notes]))
 
     def say(self, line: str) -> None:
         if self.is_writer:
@@ -601,7 +867,7 @@ class RunDirectory:
             self.say(f"eval   {describe(row)}")
             self.progress.last = row
             self.progress.best.append(row)
-            self.progress.best.sort(key=lambda row: (-row.get("top1", 0), row["loss"]))
+            self.progress.best.sort(key=lambda row: (-row.get("top1", 0), row.get("loss", 0)))
         self.reported_step, self.reported_at = step, time.monotonic()
 
     def save(self, step: int, state: Record, keep_epoch: bool = False, keep_best: int = 0) -> None:
@@ -631,23 +897,35 @@ class RunDirectory:
         del progress.best[max(keep_best, 1) :]
 
     def say_stopped(self, step: int) -> None:
-        self.say(f"stopped at step {step} of {self.last_step} in {self.path}")
-        self.say("run the same command again to continue")
-
-    def finish(self) -> None:
-        """Write result.json, which marks the run as complete."""
         if self.is_writer:
-            result = self.progress.last | {"seconds": time.monotonic() - self.began_at}
-            text = json.dumps(result | {"best": self.progress.best[0]}, indent=2)
-            write_atomically(self.path / "result.json", text.encode())
-            self.say(f"result {describe(result)}")
-            self.say(f"run directory: {self.path}")
+            self.say(f"stopped at step {step} of {self.last_step} in {self.path}")
+            self.say("run the same command again to continue")
+
+    def finish(self, predictions: Predictions | None = None) -> None:
+        """Write result.json, which marks the run as complete."""
+        if predictions:
+            predictions.gather()
+        if not self.is_writer:
+            return
+        result = self.progress.last | {"seconds": time.monotonic() - self.began_at}
+        if predictions:
+            write_atomically(self.path / "predictions.csv", predictions.as_csv())
+        if predictions and predictions.has_labels:
+            result["per_class"] = classes = predictions.per_class()
+            scored = [(row["top1"], name) for name, row in classes.items() if row["count"]]
+            weakest = (f"{name} {top1:.1f}%" for top1, name in sorted(scored)[:3])
+            self.say(f"weakest classes: {', '.join(weakest)}")
+        text = json.dumps(result | {"best": self.progress.best[0]}, indent=2)
+        write_atomically(self.path / "result.json", text.encode())
+        self.say(f"result {describe(result)}")
+        self.say(f"run directory: {self.path}")
 
 
 # ---- Checkpoints: stopping and restarting together -----------------------------------------------
 
 SAVE_EVERY_SECONDS = 120
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+MEETINGS = itertools.count()  # a notebook may call main more than once
 
 
 class StopVote:
@@ -657,8 +935,10 @@ class StopVote:
         self.signalled = self.stop = self.save = False
         self.calls_between_votes = self.calls_left = 1
         self.voted_at = self.saved_at = time.monotonic()
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "signalled", True))
+        for each in STOP_SIGNALS:
+            under_nohup = each.name == "SIGHUP" and signal.getsignal(each) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(each, lambda *_: setattr(self, "signalled", True))
 
     def stop_due(self) -> bool:
         """Return whether any rank has been told to stop. The ranks vote about once a second."""
@@ -686,6 +966,10 @@ class StopVote:
 
 def rendezvous() -> tuple[dist.Store, int, int]:
     """Return a store where the ranks can meet, even after a restart, with the rank and count."""
+    if dist.is_initialized():  # by an earlier call of main
+        dist.destroy_process_group()
+    if sys.platform == "linux" and os.getenv("WORLD_SIZE") == os.getenv("LOCAL_WORLD_SIZE"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one node needs no port on the network
     if "RANK" not in os.environ:  # plain python is a group of one, and needs no special case
         return dist.FileStore(tempfile.mkstemp()[1], 1), 0, 1
     store, rank, world_size = next(dist.rendezvous("env://"))
@@ -695,43 +979,60 @@ def rendezvous() -> tuple[dist.Store, int, int]:
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     else:
         attempt = store.add("attempts", 0)
-    fresh_store = dist.PrefixStore(f"attempt{attempt}", store)
+    fresh_store = dist.PrefixStore(f"attempt{attempt}.{next(MEETINGS)}", store)
     if fresh_store.add("arrived", 1) == world_size:  # every rank has read the count by now
         store.add("attempts", 1)
     return fresh_store, rank, world_size
 
 
+def explain(error: BaseException) -> str:
+    """Return one message for a failure that the user can fix, and a traceback for any other."""
+    if isinstance(error, UserError | OSError):
+        return f"error: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted before training began"
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate mem", str(error)):
+        return f"error: out of memory; {FlagParser.latest.to_save_memory}"
+    if operation := re.search(r"\S+ does not have a deterministic implementation", str(error)):
+        return f"error: {operation[0]}; leave out --deterministic"
+    return f"rank {os.getenv('RANK', '0')} failed:\n{traceback.format_exc()}"
+
+
+def announce(cause: str) -> None:
+    """Show the first cause of failure on any rank, once on each node."""
+    cause = cause.encode(errors="backslashreplace").decode()
+    first_on_node = os.getenv("LOCAL_RANK", "0") == "0"
+    if dist.group.WORLD is not None and dist.get_world_size() > 1:
+        # A rank that fails alone breaks the others' next collective. They find its cause here.
+        # It prints the cause itself, since under NCCL they may wait in silence.
+        with contextlib.suppress(dist.DistError):  # the store's host may be what failed
+            store = dist.group.WORLD.get_group_store()
+            cause = store.compare_set("cause", "", cause).decode()
+            first_on_node = store.add(f"failures on node {os.getenv('GROUP_RANK')}", 1) == 1
+    if summary := os.getenv("TORCHELASTIC_ERROR_FILE"):  # torchrun ends by showing this file
+        write_atomically(Path(summary), json.dumps({"message": cause}).encode())
+    if first_on_node:
+        print(cause, file=sys.stderr)
+
+
 def exit_together(main: Callable[[], None]) -> None:
     """Call main. If it fails on any rank, every rank exits non-zero with the first cause."""
     gc.freeze()  # spares every later collection a walk over all that torch has imported
-    cause = None
+    handlers = {each: signal.getsignal(each) for each in STOP_SIGNALS}
     try:
         main()
         if dist.is_initialized():
             dist.all_reduce(torch.zeros(1))  # no rank claims success while rank 0 may yet fail
             dist.destroy_process_group()
             gc.collect()  # DDP's cycles would keep the group, and so gloo's threads, alive
-    except (UserError, OSError) as error:
-        cause = f"error: {error}"
-    except KeyboardInterrupt:
-        cause = "interrupted before training began"
-    except Exception:
-        cause = f"rank {os.getenv('RANK', '0')} failed:\n{traceback.format_exc()}"
-    # Loader workers ignore SIGTERM, so Python would wait for ever for any that an error stranded.
-    if hasattr(signal, "SIGCHLD"):  # or else the loader takes their end for a crash
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for worker in multiprocessing.active_children():
-        worker.kill()
-    if cause is None:
-        return
-
-    cause = cause.encode(errors="backslashreplace").decode()
-    if dist.group.WORLD is not None:
-        # A rank that fails alone breaks the others' next collective. They find its cause here.
-        with contextlib.suppress(dist.DistError):  # the store's host may be what failed
-            cause = dist.group.WORLD.get_group_store().compare_set("cause", "", cause).decode()
-    if os.getenv("LOCAL_RANK", "0") == "0":
-        print(cause, file=sys.stderr)
-    if summary := os.getenv("TORCHELASTIC_ERROR_FILE"):  # torchrun ends by showing this file
-        write_atomically(Path(summary), json.dumps({"message": cause}).encode())
-    sys.exit(1)
+    except (Exception, KeyboardInterrupt) as error:
+        announce(explain(error))
+        sys.exit(1)
+    finally:
+        # Loader workers ignore SIGTERM, so Python would wait for ever for any that are stranded.
+        if hasattr(signal, "SIGCHLD"):  # or else the loader takes their end for a crash
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        for each, handler in handlers.items():
+            signal.signal(each, handler)

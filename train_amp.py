@@ -19,14 +19,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
-import itertools
 import math
+import multiprocessing
 import os
 import platform
+import re
 import signal
 import socket
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +38,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from filelock import FileLock
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -54,10 +57,13 @@ def main() -> None:
     args = parse_flags()
     device = join_ranks(args)
     run = common.RunDirectory(args, __file__)  # finds the checkpoint to start from, if there is one
-    data = list_data(args)
-    model, normalisation = prepare_model(args, data.classes, run.checkpoint, device)
+    stored = run.stored_flags(for_weights="model image_size", to_score="dataset amp")
+    args = parse_flags(stored)  # a flag that is left out takes the checkpoint's value
+    data = list_data(args, run.checkpoint)
+    model, normalisation = start_model(args, data.classes, run)
     statistics = torch.tensor([normalisation["mean"], normalisation["std"]], device=device)
     fill_in_recipe(args, model, len(data.train))  # the flags that were left out
+    model = prepare_model(model, device, args)
     optimizer = build_optimizer(model, args)
 
     # autocast runs most layers in 16 bits. Small gradients would vanish in fp16, so the scaler
@@ -66,21 +72,22 @@ def main() -> None:
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.GradScaler(device.type, enabled=precision == torch.float16)
 
-    steps_per_epoch = len(data.train) // args.batch_size
+    steps_per_epoch = len(data.train) // args.batch_size or 1
     last_step = 0 if args.eval_only else args.epochs * steps_per_epoch
     run.start(args, data.facts() | normalisation, last_step, steps_per_epoch)
     if run.result:  # it has finished already
         return
 
     meter = common.Meter()  # sums each metric here, and over all ranks when asked for means
+    predictions = common.Predictions(data.test, data.classes, device)
     vote = common.StopVote()  # from now on, Ctrl-C and SIGTERM only ask for a stop
     state = {"model": model, "optimizer": optimizer, "scaler": scaler, "meter": meter}
     done = run.restore(state)  # all that is in `state` is saved and restored
     run.say(f"{data.summary()}\nprecision: {precision}")
     ddp_model = wrap_in_ddp(model, device, args)
     keys = training_keys(len(data.train), range(done, last_step), args)
-    train = iter(Loader(data.train, keys, statistics, args))
-    test = Loader(data.test, evaluation_keys(len(data.test), args), statistics, args)
+    train = iter(Loader(data, "train", keys, statistics, args))
+    test = Loader(data, "test", evaluation_keys(len(data.test), args), statistics, args)
 
     # The first turn trains nothing. It is there for an evaluation that is due before any step.
     for step in range(done, last_step + 1):
@@ -96,11 +103,11 @@ def main() -> None:
             if evaluation_due or (args.print_freq and step % args.print_freq == 0):
                 run.report("train", step, meter.means() | {"lr": lr})
 
-        if evaluation_due and (metrics := evaluate(model, test, autocast, vote, args)):
+        if evaluation_due and (metrics := evaluate(model, test, autocast, predictions, vote, args)):
             run.report("eval", step, metrics)
             run.save(step, state, keep_best=args.keep_best)  # all ranks call it, and rank 0 writes
             if step == last_step:
-                return run.finish()
+                return run.finish(predictions)
 
         # A rank that stopped alone would leave the others waiting for its gradients, so they vote.
         stop = vote.stop_due() or step - done == args.stop_after
@@ -162,7 +169,12 @@ def train_step(
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, test: Loader, autocast: torch.autocast, vote: common.StopVote, args: Flags
+    model: nn.Module,
+    test: Loader,
+    autocast: torch.autocast,
+    predictions: common.Predictions,
+    vote: common.StopVote,
+    args: Flags,
 ) -> Record | None:
     """Count every image once, or return None if told to stop.
 
@@ -172,21 +184,24 @@ def evaluate(
         dist.broadcast(buffer, src=0)
     model.eval()
     meter = common.Meter()
-    for images, labels in test:
+    for (_, rows), (images, labels) in zip(test.keys, test, strict=True):
         if vote.stop_due():
             return None
         if len(labels):
             with autocast:
                 logits = model(images).float()
+            predictions.add(torch.tensor(rows), logits, labels)
             loss = F.cross_entropy(logits, labels, reduction="sum")
             meter.add(len(labels), loss=loss, **common.classification_sums(logits, labels))
     set_training(model, args)
-    return meter.means()
+    metrics = meter.means()
+    return metrics if predictions.has_labels else {"count": metrics["count"]}
 
 
 def join_ranks(args: Flags) -> torch.device:
     """Join the processes that torchrun started, and return this one's device."""
-    gpus = 0 if args.device == "cpu" else torch.cuda.device_count()
+    # device_count alone also counts GPUs whose driver is too old to start.
+    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
     device, backend = torch.device("cpu"), "gloo"
     if gpus:
         device = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0")) % gpus)
@@ -196,7 +211,8 @@ def join_ranks(args: Flags) -> torch.device:
             backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
     common.choose_kernels(args.deterministic)
     store, rank, world_size = common.rendezvous()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device
@@ -241,26 +257,25 @@ def is_built_in(model: nn.Module) -> bool:
     return type(model).__module__.startswith("torchvision.")
 
 
-def prepare_model(
-    args: Flags, classes: list[str], start: Record, device: torch.device
+def start_model(
+    args: Flags, classes: list[str], run: common.RunDirectory
 ) -> tuple[nn.Module, Record]:
     """Return the model, with any weights to start from, and the mean and std of its input."""
-    if args.pretrained and not start:  # one download, and no shared file system needed
-        start = common.broadcast(pretrained_weights(args.model) if dist.get_rank() == 0 else None)
-    small_stem = args.image_size <= SMALL
-    if "conv1.weight" in start.get("model", {}):
-        small_stem = start["model"]["conv1.weight"].shape[-1] == 3
+    if args.pretrained and not run.checkpoint:  # one download, and no shared file system needed
+        run.checkpoint = common.broadcast(pretrained_weights(args.model) if run.is_writer else None)
+    weights = run.checkpoint.get("model", {})
+    stems = [w for key, w in weights.items() if key.endswith("conv1.weight") and w.shape[1] == 3]
+    small_stem = stems[0].shape[-1] == 3 if stems else args.image_size <= SMALL
     common.seed_torch(args.seed, "weights")
     model = build_model(args, len(classes), small_stem)
-    common.load_weights(model, start, classes, args.eval_only)
+    run.load_weights(model, classes)
 
+    if args.freeze_backbone:
+        model.requires_grad_(False)
+        head_of(model).requires_grad_(True)
     if args.freeze_bn:
         for layer in batch_norms(model):
             layer.requires_grad_(False)
-    if args.sync_bn:
-        if device.type != "cuda":
-            raise UserError("--sync_bn needs GPUs; on CPUs, leave it out or use --freeze_bn")
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if is_built_in(model):  # faster, but it would break a view() in a model of your own
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     try:
@@ -269,7 +284,28 @@ def prepare_model(
     except (RuntimeError, AssertionError) as error:
         problem = f"--model {args.model} does not take --image_size {args.image_size}"
         raise UserError(f"{problem}: {error}") from None
-    return model.to(device), {key: start.get(key, IMAGENET[key]) for key in ("mean", "std")}
+    normalisation = {key: run.checkpoint.get(key, IMAGENET[key]) for key in ("mean", "std")}
+    return model, normalisation
+
+
+def prepare_model(model: nn.Module, device: torch.device, args: Flags) -> nn.Module:
+    """Move the model to the device, and synchronise BatchNorm if asked to, or if it needs it."""
+    ranks, part = dist.get_world_size(), args.batch_size // args.accum
+    learns = not (args.freeze_bn or args.eval_only)
+    starved = learns and starves_batch_norm(model, part // ranks, args.image_size)
+    hopeless = device.type == "cpu" or starves_batch_norm(model, part, args.image_size)
+    if starved and hopeless and ranks * args.accum > 1:
+        remedy = f"raise --batch_size to {4 * ranks * args.accum}, or use fewer ranks or parts"
+        raise UserError(f"BatchNorm cannot learn from {part // ranks} image(s) at a time: {remedy}")
+    if args.sync_bn and device.type == "cpu":
+        raise UserError("--sync_bn needs GPUs; on CPUs, leave it out or use --freeze_bn")
+    if args.sync_bn or (starved and ranks > 1):
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    return model.to(device)
+
+
+def head_of(model: nn.Module) -> nn.Module:
+    return [layer for layer in model.modules() if list(layer.parameters(recurse=False))][-1]
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
@@ -288,19 +324,25 @@ def build_optimizer(model: nn.Module, args: Flags) -> Optimizer:
         options["momentum"] = 0.9
     if args.optimizer in ("SGD", "Adam", "AdamW"):
         options["fused"] = True
-    return getattr(torch.optim, args.optimizer)(model.parameters(), **options)
+    head = set(head_of(model).parameters())
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight not in head]},
+        {"params": head_of(model).parameters()},
+    ]
+    return getattr(torch.optim, args.optimizer)(groups, **options)
 
 
 def set_learning_rate(optimizer: Optimizer, step: int, steps_per_epoch: int, args: Flags) -> float:
     epoch = (step - 1) / steps_per_epoch
     warmup = min(1, step / max(1, args.warmup_epochs * steps_per_epoch))
+    milestones = common.fit_milestones(args.lr_decay_milestones, args.epochs, [15, 25], 30)
     decay = {
         "cosine": (1 + math.cos(math.pi * epoch / args.epochs)) / 2,
-        "multistep": 0.1 ** sum(epoch >= milestone for milestone in args.lr_decay_milestones),
+        "multistep": 0.1 ** sum(epoch >= milestone for milestone in milestones),
         "constant": 1.0,
     }[args.scheduler]
-    for group in optimizer.param_groups:
-        group["lr"] = args.lr * warmup * decay
+    for group, lr in zip(optimizer.param_groups, (args.lr, args.head_lr or args.lr), strict=False):
+        group["lr"] = lr * warmup * decay
     return args.lr * warmup * decay
 
 
@@ -323,7 +365,8 @@ def training_transforms(args: Flags) -> v2.Compose:
         transforms = [v2.RandomCrop(size, padding=size // 8, padding_mode="reflect")]
     else:
         transforms = [v2.RandomResizedCrop(size, scale=(0.25, 1))]
-    transforms.append(v2.RandomHorizontalFlip())
+    if not args.no_flip:
+        transforms.append(v2.RandomHorizontalFlip())
     return v2.Compose(transforms)
 
 
@@ -331,9 +374,10 @@ OPTIMIZERS = "SGD AdamW Adam RMSprop Adagrad Adadelta Adafactor Adamax NAdam RAd
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "off": torch.float32}
 
 
-def parse_flags() -> Flags:
+def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "data_root workers device compile print_freq eval_every keep_best"  # on a resume
     parser = common.FlagParser(__doc__, named_after="dataset model log_tag", free=free)
+    parser.to_save_memory = "raise --accum, or lower --batch_size, --image_size or --workers"
     count, amount = number(int, 1), number(float, 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(12, (cores or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1")))
@@ -343,6 +387,7 @@ def parse_flags() -> Flags:
     add("--dataset", type=common.name_or_path(*DATASETS), default="stripes", help=known)
     add("--data_root", type=common.full_path, default="data", help="for downloads (%(default)s)")
     add("--image_size", type=number(int, 8, 4096), help="in pixels (224; CIFAR, 32; stripes, 16)")
+    add("--no_flip", action="store_true", help="never mirror images: for text, digits or arrows")
     add("--workers", type=number(int, 0, 256), default=workers, help="a rank (here, %(default)s)")
 
     add = parser.add_argument_group("model").add_argument
@@ -350,6 +395,7 @@ def parse_flags() -> Flags:
     add("--model", type=str.lower, default="resnet18", help="from torchvision (%(default)s)")
     add("--pretrained", action="store_true", help="start from torchvision's ImageNet weights")
     add("--freeze_bn", action="store_true", help="keep BatchNorm layers as they start")
+    add("--freeze_backbone", action="store_true", help="train the last layer alone, which is fast")
     add("--sync_bn", action="store_true", help="BatchNorm over all ranks' images (GPUs only)")
     add("--compile", action="store_true", help="use torch.compile")
 
@@ -360,12 +406,13 @@ def parse_flags() -> Flags:
     add("--accum", type=count, default=1, help="parts to split a batch into (%(default)s)")
     add("--optimizer", **one_of(OPTIMIZERS), help="(SGD; for a model of your own, AdamW)")
     add("--lr", type=amount, help="learning rate (0.02 for SGD, else 0.001)")
+    add("--head_lr", type=amount, help="the last layer's (--lr, if that is given)")
     add("--wd", type=amount, default=1e-4, help="weight decay (%(default)s)")
     add("--clip_grad", type=amount, default=0.0, help="largest gradient norm (0: no limit)")
     schedules = one_of(["cosine", "multistep", "constant"])
     add("--scheduler", **schedules, default="cosine", help="(%(default)s)")
     add("--warmup_epochs", type=amount, default=1.0, help="of a rising rate (%(default)s)")
-    add("--lr_decay_milestones", type=common.milestones, default="15,25", help="in epochs")
+    add("--lr_decay_milestones", type=common.milestones, help="in epochs (50%%, 83%%)")
     add("--loss", **one_of(["ce", "bce", "ce+bce"]), default="ce", help="(%(default)s)")
     add("--bce_weight", type=amount, default=1.0, help="of bce in the loss (%(default)s)")
     add("--label_smoothing", type=number(float, 0, 1), default=0.0, help="(%(default)s)")
@@ -375,15 +422,19 @@ def parse_flags() -> Flags:
     add("--eval_every", type=count, default=1, help="in epochs (%(default)s)")
     add("--keep_best", type=number(int, 0), default=0, help="checkpoints to keep (%(default)s)")
 
-    args = parser.parse(classifier=True)
+    args = parser.parse(stored, classifier=True)
     if args.eval_only and not (args.weights or args.resume or args.pretrained):
         parser.error("--eval_only needs --weights, --resume or --pretrained")
     if args.model not in models.list_models(models):
         parser.error(f"--model {args.model} is not one of torchvision's classifiers")
     if args.model in ("googlenet", "inception_v3"):
         parser.error(f"--model {args.model} has auxiliary heads, which this loss does not train")
+    if args.freeze_backbone and not (args.weights or args.resume or args.pretrained):
+        parser.error("--freeze_backbone needs --weights, --resume or --pretrained")
+    args.freeze_bn |= args.freeze_backbone
     sizes = {"stripes": 16, "cifar10": 32, "cifar100": 32}
-    args.image_size = args.image_size or sizes.get(args.dataset, 224)
+    photo_size = default_weights(args.model).transforms().crop_size[0] if args.pretrained else 224
+    args.image_size = args.image_size or sizes.get(args.dataset, photo_size)
     args.epochs = args.epochs or (4 if args.dataset == "stripes" else 30)
     return args
 
@@ -393,7 +444,7 @@ def fill_in_recipe(args: Flags, model: nn.Module, examples: int) -> None:
     args.optimizer = args.optimizer or ("SGD" if is_built_in(model) else "AdamW")
     if args.lr is None:
         args.lr = 0.02 if args.optimizer == "SGD" else 0.001
-    args.batch_size = min(args.batch_size, examples)
+    args.batch_size = min(args.batch_size, examples or args.batch_size)
     least = dist.get_world_size() * args.accum * (1 if args.freeze_bn else 2)  # BatchNorm needs 2
     if args.batch_size < least and not args.eval_only:
         raise UserError(f"a batch of {args.batch_size} is too small: --batch_size must be {least}+")
@@ -406,13 +457,13 @@ DATASETS = ("stripes", *DOWNLOADS)
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
-def list_data(args: Flags) -> Listing:
+def list_data(args: Flags, checkpoint: Record) -> Listing:
     if args.dataset == "stripes":
         classes = ["vertical", "horizontal", "diagonal", "checked"]
         return Listing(draw_stripes(640, "train"), draw_stripes(160, "test"), classes, "built in")
     if args.dataset in DOWNLOADS:
         return download(args.dataset, args.data_root)
-    return list_folder(Path(args.dataset))
+    return list_folder(Path(args.dataset), checkpoint, args.eval_only)
 
 
 def evaluation_keys(count: int, args: Flags) -> list[tuple[None, list[int]]]:
@@ -432,25 +483,42 @@ def training_keys(count: int, steps: range, args: Flags) -> Iterator[tuple[int, 
 class Loader:
     """Yields normalised batches. They cross to the device as uint8, a quarter of the bytes."""
 
-    def __init__(self, samples: Samples, keys: Iterable, statistics: Tensor, args: Flags) -> None:
+    def __init__(
+        self, data: Listing, split: str, keys: Iterable, statistics: Tensor, args: Flags
+    ) -> None:
+        self.data, self.keys, self.size = data, keys, args.image_size
         self.mean, self.std = 255 * statistics.view(2, 3, 1, 1)
+        # Python 3.14's default is a fork server, which dies of SIGTERM, and the workers with it.
+        fork = args.workers and multiprocessing.get_start_method() == "forkserver"
         self.loader = DataLoader(
-            Batches(samples, args),
+            Batches(getattr(data, split), args),
             sampler=keys,
             batch_size=None,  # a key names a whole batch, which may be empty in evaluation
             num_workers=args.workers,  # each keeps two batches ready
             persistent_workers=args.workers > 0,
             pin_memory=statistics.is_cuda,
             worker_init_fn=ignore_stop_signals,
+            collate_fn=hand_over if args.workers else None,
+            multiprocessing_context="fork" if fork else None,
         )
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         try:
             for batch in self.loader:
-                images, labels = (part.to(self.mean.device, non_blocking=True) for part in batch)
+                parts = map(torch.as_tensor, batch)
+                images, labels = (part.to(self.mean.device, non_blocking=True) for part in parts)
                 yield images.float().sub_(self.mean).div_(self.std), labels
-        except UserError as error:  # the loader puts its worker's traceback before the message
-            raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
+        except UserError:
+            refuse_unreadable(self.data, self.size)
+            raise
+
+
+def hand_over(batch: Sequence[Tensor]) -> list[Any]:
+    """Workers share memory with their rank. Docker gives them little, and arrays take a pipe."""
+    try:
+        return [part.share_memory_() for part in batch]
+    except RuntimeError:
+        return [part.numpy() for part in batch]
 
 
 def ignore_stop_signals(worker_id: int) -> None:
@@ -495,12 +563,32 @@ class Batches(Dataset):
         return pixels[0]
 
 
+@torch.no_grad()
+def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
+    """Return whether a BatchNorm layer would see too few values to learn from."""
+    values = [math.inf]  # that each layer sees of one image, in one channel
+
+    def count(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        values.append(inputs[0][0, 0].numel())
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(count))
+        model.eval()(torch.zeros(1, 3, size, size))
+    return images < 4 and images * min(values) < 32
+
+
 def keep_freed_memory() -> None:
     """glibc gives large blocks back to the system, and each step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        libc, size = ctypes.CDLL(None), ctypes.c_size_t(2**31)
+        libc.mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
+        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        libc.valloc.restype = ctypes.c_void_p
+        room = ctypes.c_void_p(libc.valloc(size))  # only addresses: a page costs once it is used
+        libc.madvise(room, size, 14)  # MADV_HUGEPAGE: fewer pages to fault in and to look up
+        libc.free(room)
 
 
 def draw_stripes(count: int, split: str) -> list[tuple[np.ndarray, int]]:
@@ -519,8 +607,12 @@ def draw_stripes(count: int, split: str) -> list[tuple[np.ndarray, int]]:
     return samples
 
 
+def default_weights(name: str) -> Any:
+    return models.get_model_weights(name)["DEFAULT"]
+
+
 def pretrained_weights(name: str) -> Record:
-    weights = models.get_model_weights(name)["DEFAULT"]
+    weights = default_weights(name)
     socket.setdefaulttimeout(10)  # torchvision sets none
     try:
         state = models.get_model(name, weights=weights, progress=sys.stderr.isatty()).state_dict()
@@ -534,6 +626,7 @@ def pretrained_weights(name: str) -> Record:
 
 EXTENSIONS = (*datasets.folder.IMG_EXTENSIONS, ".jfif", ".gif", ".avif", ".heic")
 STRAY = (".", "__MACOSX")  # how the names of files and folders to ignore begin
+EVALUATION = ("val", "valid", "validation", "test", "testing")  # a split's names, best first
 Samples = Sequence[tuple[Any, int]]  # each a path, an array or a PIL image, with its label
 
 
@@ -542,13 +635,16 @@ class Listing(NamedTuple):
     test: Samples
     classes: list[str]
     source: str  # of the images to evaluate
+    record: Record = {}  # of the files that are trained on, if the rest are held out
 
     def facts(self) -> Record:
-        return {"classes": self.classes, "examples": (len(self.train), len(self.test))}
+        counts = (len(self.train), len(self.test))
+        return {"classes": self.classes, "examples": counts, **self.record}
 
     def summary(self) -> str:
+        names = ", ".join(self.classes[:8]) + (", ..." if self.classes[8:] else "")
         counts = f"{len(self.train)} training images, {len(self.test)} {self.source}"
-        return f"{len(self.classes)} classes, {counts}"
+        return f"{len(self.classes)} classes ({names}), {counts}"
 
 
 def download(name: str, root: Path) -> Listing:
@@ -571,7 +667,7 @@ def download(name: str, root: Path) -> Listing:
     folder.mkdir(parents=True, exist_ok=True)
     socket.setdefaulttimeout(10)  # torchvision sets none
     progress_bar = sys.stderr if sys.stderr.isatty() else io.StringIO()
-    with FileLock(folder / ".lock"), contextlib.redirect_stderr(progress_bar):
+    with common.lock(folder, wait=True), contextlib.redirect_stderr(progress_bar):
         with contextlib.suppress(Exception):  # another rank may have had the lock first
             return read()
         for url, md5 in archives:
@@ -582,47 +678,93 @@ def download(name: str, root: Path) -> Listing:
         return read()
 
 
-def list_folder(root: Path) -> Listing:
-    """Return the training files, the evaluation files, the classes, and what is evaluated."""
+def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
-    nested = [root / name for name in subfolders(root) if subfolders(root / name)]
-    splits = {path.name.lower(): path for path in nested}
-    if len(splits) < len(nested):
-        raise UserError(f"{root} has folders whose names differ only in letter case")
-    evaluated = [splits[name] for name in ("val", "valid", "validation", "test") if name in splits]
-    if "train" not in splits and (evaluated or "training" in splits):
-        raise UserError(f"{root} seems to be split, but has no train/ with a folder per class")
-
-    train_root = splits.get("train", root)
-    classes = subfolders(train_root)
+    known = checkpoint.get("classes", []) if eval_only else []
+    folder, evaluated = find_splits(unwrap(root, known), known)
+    classes = known or subfolders(folder)
     if len(classes) < 2:
-        raise UserError(f"{train_root} needs a folder for each of two or more classes: {classes}")
-    train = list_images(train_root, classes)
-    if empty := set(classes) - {classes[label] for _, label in train}:
-        raise UserError(f"{train_root} has classes with no images: {sorted(empty)}")
-    if evaluated:
-        test, source = list_images(evaluated[0], classes), f"from {evaluated[0]}"
+        raise UserError(f"{folder} needs a folder for each of two or more classes: {classes}")
+    files = list_images(folder, classes)
+    if not known and (empty := set(classes) - {classes[label] for _, label in files}):
+        raise UserError(f"{folder} has classes with no images: {sorted(empty)}")
+
+    if labelled := [split for split in evaluated if subfolders(split)]:
+        listing = Listing(files, list_images(labelled[0], classes), classes, f"from {labelled[0]}")
+    elif not files or files[0][1] == common.NO_LABEL:
+        listing = Listing([], files, classes, f"to label in {folder}")
     else:
-        train, test, source = *hold_out(train), "held out, a tenth of each class"
-    if not test:
-        raise UserError(f"there are no images to evaluate ({source})")
-    common.require_same("numbers of images", (len(train), len(test)))
-    return Listing(train, test, classes, source)
+        train, test, record = common.hold_out(folder, files, classes, checkpoint, eval_only)
+        source = "held out, a tenth of each class" if train else f"unseen, of {len(files)}"
+        source += "".join(f"; {split} is not used: it has no class folders" for split in evaluated)
+        listing = Listing(train, test, classes, source, record)
+    if not listing.test:
+        raise UserError(f"there are no images to evaluate ({listing.source})")
+    common.require_same("numbers of images", (len(listing.train), len(listing.test)))
+    return listing
+
+
+def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
+    """Return the folder to train on, and any twins of it to evaluate on: seg_train has seg_test."""
+    inside = {name: subfolders(unwrap(root / name, [])) for name in subfolders(root)}
+    found = []
+    for name in (name for name in inside if "train" in name.lower()):
+        twins = [re.sub("train(ing)?", word, name.lower()) for word in EVALUATION]
+        evaluated = [other for twin in twins for other in inside if other.lower() == twin]
+        others = (other for other in inside if other != name and other not in evaluated)
+        alone = not any(images_in(root / other, set()) for other in others)
+        if (evaluated and inside[name]) or (alone and (evaluated or inside[name])):
+            found.append([unwrap(root / split, classes) for split in (name, *evaluated)])
+    if len(found) == 1:
+        return found[0][0], found[0][1:]
+    split_like = any(inside[name] for name in inside if name.lower() in ("train", *EVALUATION))
+    alike = len(inside) > 1 and len(set(map(tuple, inside.values()))) == 1 and any(inside.values())
+    if (found or split_like or alike) and root.name.lower() != "train":
+        remedy = "name splits train and val, or move classes into a folder named train"
+        raise UserError(f"are {list(inside)[:8]} in {root} splits or classes? To say, {remedy}")
+    return root, []
+
+
+def unwrap(folder: Path, classes: list[str]) -> Path:
+    """Go down through folders that hold only one other, as unpacked archives do."""
+    names = subfolders(folder)
+    if len(names) != 1 or spelling(names[0]) in map(spelling, classes):
+        return folder
+    inner = folder / names[0]
+    leads_back = folder.resolve().is_relative_to(inner.resolve())
+    is_wrapped = subfolders(inner) or inner.name in ("images", folder.name)
+    return unwrap(inner, classes) if is_wrapped and not leads_back else folder
 
 
 def list_images(folder: Path, classes: list[str]) -> list[tuple[str, int]]:
     """Return (path, label) pairs. Left alone, ImageFolder numbers each split's classes anew."""
-    names = subfolders(folder)
-    if unknown := sorted(set(names) - set(classes)):
+    exact = {name: label for label, name in enumerate(classes)}
+    labels = {spelling(name): label for name, label in exact.items()}
+    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in subfolders(folder)}
+    unknown = [name for name, label in found.items() if label < 0]
+    if len(unknown) == len(found) and (not found or any(map(is_image, os.listdir(folder)))):
+        return [(path, common.NO_LABEL) for path in images_in(folder, set())]
+    if unknown:
         raise UserError(f"{folder} has classes that the training set lacks: {unknown}")
-    return [(path, classes.index(name)) for name in names for path in images_in(folder / name)]
+    visited = {folder.resolve()}
+    return [(path, found[name]) for name in found for path in images_in(folder / name, visited)]
 
 
-def images_in(folder: Path) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith(STRAY))
-    paths = [f"{folder}{os.sep}{name}" for name in names if name.lower().endswith(EXTENSIONS)]
-    return paths + [path for name in subfolders(folder) for path in images_in(folder / name)]
+def spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS) and not name.startswith(STRAY)
+
+
+def images_in(folder: Path, visited: set[Path]) -> list[str]:
+    if folder.resolve() in visited:
+        raise UserError(f"{folder} leads back to {folder.resolve()}; remove the link")
+    visited.add(folder.resolve())
+    paths = [f"{folder}{os.sep}{name}" for name in sorted(filter(is_image, os.listdir(folder)))]
+    return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -630,35 +772,59 @@ def subfolders(folder: Path) -> list[str]:
     return sorted(name for name in names if not name.startswith(STRAY))
 
 
-def hold_out(files: list[tuple[str, int]]) -> tuple[list[Any], list[Any]]:
-    """Set aside a tenth of each class, the same for every --seed so that runs compare."""
-    train, test = [], []
-    for label, group in itertools.groupby(files, key=lambda file: file[1]):
-        members = list(group)
-        common.generator(0, "hold out", label).shuffle(members)
-        count = min(math.ceil(len(members) / 10), len(members) - 1)
-        test += members[:count]
-        train += members[count:]
-    return train, test
-
-
 def open_image(path: Any, least_size: int) -> Image.Image:
     """Decode to upright 8-bit RGB. A large JPEG is decoded smaller, which is much faster."""
     if not isinstance(path, str):
         return Image.fromarray(np.asarray(path)).convert("RGB")
     try:
-        image: Any = Image.open(path)
-        image.decodermaxblock = 2**20  # fed 64 kB at a time, the JPEG decoder is a tenth slower
-        image.draft("RGB", (least_size, least_size))
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            image = Image.fromarray(np.uint8(np.asarray(image) >> 8))
+        try:
+            image = read_pixels(path, least_size)
+        except OSError:
+            # If a JPEG lacks only its end marker, then what comes before ours changes no pixel.
+            endings = [filler * 99 + b"\xff\xd9" for filler in (b"\x00", b"\x55")]
+            copies = [io.BytesIO(Path(path).read_bytes() + ending) for ending in endings]
+            image, other = (read_pixels(copy, least_size) for copy in copies)
+            if image.format not in ("JPEG", "MPO") or image.tobytes() != other.tobytes():
+                raise
+        with contextlib.suppress(Exception):  # it turns the image before a bad tag can trip it
+            ImageOps.exif_transpose(image, in_place=True)
         if image.has_transparency_data:  # as a viewer shows it, not the colour that is hidden
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
     except Exception as error:  # each format's decoder has errors of its own
         raise UserError(f"cannot read {path}: {error}") from None
+
+
+def read_pixels(file: Any, least_size: int) -> Image.Image:
+    image: Any = Image.open(file)
+    image.decodermaxblock = 2**20  # fed 64 kB at a time, the JPEG decoder is a tenth slower
+    image.draft("RGB", (least_size, least_size))
+    deep = image.mode[0] in "IF" or ";16" in str(image.tile)
+    image.load()
+    if deep:  # Pillow scales 16-bit colour, but it would clip 16-bit grey to white
+        levels = np.asarray(image) / (256 if image.mode[0] == "I" else 1)
+        if image.mode == "F" or levels.min() < 0 or 0 < levels.max() < 16 or levels.max() >= 256:
+            raise ValueError("its levels do not fill 8 or 16 bits; scale the whole set to 8")
+        if image.mode[0] == "I":
+            return image.convert("I").point(lambda level: level / 256)
+    return image
+
+
+def refuse_unreadable(listing: Listing, size: int) -> None:
+    """Name every file that cannot be read, so that one round of repairs is enough."""
+
+    def problem(sample: tuple[Any, int]) -> str:
+        try:
+            open_image(sample[0], size)
+        except UserError as error:
+            return f"{error}\n"
+        return ""
+
+    with ThreadPool() as pool:
+        problems = "".join(pool.map(problem, [*listing.train, *listing.test]))
+    if problems:
+        raise UserError(problems.strip()) from None
 
 
 if __name__ == "__main__":

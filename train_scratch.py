@@ -29,8 +29,10 @@ import platform
 import re
 import socket
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import unicodedata
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +40,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from filelock import FileLock
 from PIL import Image, ImageOps
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torchvision import datasets, models
@@ -55,13 +57,15 @@ def main() -> None:
     args = parse_flags()
     device = join_ranks(args)
     run = common.RunDirectory(args, __file__)  # finds the checkpoint to start from, if there is one
+    stored = run.stored_flags(for_weights="model width image_size", to_score="dataset")
+    args = parse_flags(stored)  # a flag that is left out takes the checkpoint's value
     data = Data(args, run.checkpoint, device)
 
     common.seed_torch(args.seed, "weights")
     model = build_model(args, len(data.classes), data.sample())
     fill_in_recipe(args, model, len(data.train.labels))  # the flags that were left out
-    common.load_weights(model, run.checkpoint, data.classes, args.eval_only)  # under --weights
-    model = prepare_model(model, device, args.sync_bn)
+    run.load_weights(model, data.classes)  # under --weights
+    model = prepare_model(model, device, args)
     precision = choose_precision(args, device)
     optimizers = build_optimizers(model, args, precision)
 
@@ -72,11 +76,12 @@ def main() -> None:
         return
 
     meter = common.Meter()  # sums each metric here, and over all ranks when asked for means
+    predictions = common.Predictions(data.listing.test, data.classes, device)
     vote = common.StopVote()  # from now on, Ctrl-C and SIGTERM only ask for a stop
-    state = {"model": model, "meter": meter, **optimizers}  # all that is saved and restored
-    done = run.restore(state)
+    state = {"model": model, "meter": meter, "losses": data.losses, **optimizers}
+    done = run.restore(state)  # all that is in `state` is saved and restored
     parameters = sum(weight.numel() for weight in model.parameters())
-    run.say(f"{data.summary}\n{parameters:,} parameters, trained in {precision}")
+    run.say(f"{data.listing.summary()}\n{parameters:,} parameters, trained in {precision}")
     ddp_model = wrap_in_ddp(model, data.sample()[:1], args)
 
     # The first turn trains nothing. It is there for an evaluation that is due before any step.
@@ -88,7 +93,7 @@ def main() -> None:
 
         if step > done:
             progress = (step - 1) / last_step
-            images, labels = my_share_of_batch(data, step, progress, args)
+            batch, images, labels = my_share_of_batch(data, step, progress, args)
             lr = set_learning_rate(optimizers, progress, args)
             # Randomness is keyed by step, so a resume draws the same and has no generator to save.
             common.seed_torch(args.seed, "dropout", step, dist.get_rank())
@@ -105,15 +110,16 @@ def main() -> None:
                 optimizer.step()  # the same step on every rank, so the weights stay the same
                 optimizer.zero_grad()
 
+            remember_losses(data, batch, logits, args)  # to spend later steps on the hard images
             meter.add(len(labels), loss=loss, **common.classification_sums(logits, labels))
             if evaluation_due or (args.print_freq and step % args.print_freq == 0):
                 run.report("train", step, meter.means() | {"lr": lr})
 
-        if evaluation_due and (metrics := evaluate(model, data, vote, args)):
+        if evaluation_due and (metrics := evaluate(model, data, predictions, vote, args)):
             run.report("eval", step, metrics)
             run.save(step, state, keep_epoch)  # all ranks call it, and rank 0 writes
             if step == last_step:
-                return run.finish()
+                return run.finish(predictions)
 
         # A rank that stopped alone would leave the others waiting for its gradients, so they vote.
         stop = vote.stop_due() or step - done == args.stop_after
@@ -127,7 +133,13 @@ def main() -> None:
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, data: Data, vote: common.StopVote, args: Flags) -> Record | None:
+def evaluate(
+    model: nn.Module,
+    data: Data,
+    predictions: common.Predictions,
+    vote: common.StopVote,
+    args: Flags,
+) -> Record | None:
     """Count every image once, or return None if told to stop.
 
     This takes the bare model. DDP's forward waits for all ranks, and a share may be empty.
@@ -136,25 +148,28 @@ def evaluate(model: nn.Module, data: Data, vote: common.StopVote, args: Flags) -
         dist.broadcast(buffer, src=0)
     model.eval()
     meter = common.Meter()
-    for batch in torch.arange(len(data.test.labels)).split(args.batch_size):
+    for batch in torch.arange(len(data.listing.test)).split(args.batch_size):
         if vote.stop_due():
             return None
         chosen = common.share(batch)
         if len(chosen):
-            images, labels = data.normalise(data.test.images[chosen]), data.test.labels[chosen]
+            images, labels = data.for_evaluation(chosen)
             logits = model(images)
+            predictions.add(chosen, logits, labels)
             sums = common.classification_sums(logits, labels)
             if args.tta:
                 both_views = logits + model(images.flip(3))
                 sums["top1_tta"] = common.classification_sums(both_views, labels)["top1"]
             meter.add(len(labels), loss=F.cross_entropy(logits, labels, reduction="sum"), **sums)
     model.train()
-    return meter.means()
+    metrics = meter.means()
+    return metrics if predictions.has_labels else {"count": metrics["count"]}
 
 
 def join_ranks(args: Flags) -> torch.device:
     """Join the processes that torchrun started, and return this one's device."""
-    gpus = 0 if args.device == "cpu" else torch.cuda.device_count()
+    # device_count alone also counts GPUs whose driver is too old to start.
+    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
     device, backend = torch.device("cpu"), "gloo"
     if gpus:
         device = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0")) % gpus)
@@ -164,7 +179,8 @@ def join_ranks(args: Flags) -> torch.device:
             backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
     common.choose_kernels(args.deterministic)
     store, rank, world_size = common.rendezvous()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device
@@ -292,17 +308,16 @@ class WideResNet(nn.Sequential):
 BUILT_IN: dict[type, str] = {FastNet: "fastnet", WideResNet: "classic", models.ResNet: "classic"}
 
 
-def prepare_model(model: nn.Module, device: torch.device, sync_bn: bool) -> nn.Module:
+def prepare_model(model: nn.Module, device: torch.device, args: Flags) -> nn.Module:
     """Move the model to the device. Only the built-in models are changed for speed."""
+    ranks = dist.get_world_size()
+    starved = ranks > 1 and starves_batch_norm(model, args.batch_size // ranks, args.image_size)
+    if args.sync_bn or starved:
+        model = synchronise_batch_norm(model, device)
     if type(model) in BUILT_IN:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if device.type == "cpu" and not sync_bn:  # cuDNN has its own
+        if device.type == "cpu" and not args.sync_bn:  # cuDNN has its own
             use_winograd(model)
-    if sync_bn and device.type == "cuda":
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    for layer in model.modules():
-        if sync_bn and isinstance(layer, nn.BatchNorm2d):
-            layer.__class__ = GlooSyncBatchNorm  # the same state, with another forward
     return model.to(device)
 
 
@@ -323,7 +338,8 @@ def build_optimizers(model: nn.Module, args: Flags, precision: torch.dtype) -> d
 
 def set_learning_rate(optimizers: dict[str, Optimizer], progress: float, args: Flags) -> float:
     """Set and return the rate for this fraction of the way through the run."""
-    cuts = sum(progress >= epoch / args.epochs for epoch in args.lr_decay_milestones)
+    milestones = common.fit_milestones(args.lr_decay_milestones, args.epochs, [120, 150, 180], 200)
+    cuts = sum(progress >= epoch / args.epochs for epoch in milestones)
     factor = {
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
@@ -377,12 +393,18 @@ def orthogonalise(matrix: Tensor, precision: torch.dtype) -> Tensor:
     return torch.linalg.multi_dot([*reversed(factors), matrix])
 
 
-def my_share_of_batch(data: Data, step: int, progress: float, args: Flags) -> Split:
-    """Return this rank's images and labels. What an image looks like never depends on the rank."""
+def my_share_of_batch(data: Data, step: int, progress: float, args: Flags) -> tuple[Tensor, ...]:
+    """Return the whole batch's indices, and this rank's images and labels.
+
+    Neither the batch, nor what an image looks like, depends on the rank.
+    """
     count = len(data.train.labels)
-    epoch, position = divmod(step - 1, count // args.batch_size)
+    skipped = args.skip_easy if 0.2 <= progress < 0.98 else 0  # BatchNorm ends on a fair sample
+    drawn = min(count, round(args.batch_size / (1 - skipped)))
+    epoch, position = divmod(step - 1, count // drawn)
     order, corners, flips = plan_epoch(args.seed, epoch, count, args.shift, data.mean.device)
-    chosen = common.share(order[position * args.batch_size :][: args.batch_size])
+    batch = mostly_hardest(order[position * drawn :][:drawn], data.losses, args.batch_size)
+    chosen = common.share(batch)
 
     # To shift an image, pad it with its reflection, and take one of all the crops of its size.
     padded = F.pad(data.train.images[chosen], [args.shift] * 4, mode="reflect")
@@ -392,10 +414,31 @@ def my_share_of_batch(data: Data, step: int, progress: float, args: Flags) -> Sp
     if not args.no_flip:
         images = torch.where(flips[chosen].view(-1, 1, 1, 1), images.flip(3), images)
     images = data.normalise(images)
-    size = max(16, round(args.image_size * args.start_scale))
-    if progress < 0.25 and size < args.image_size:  # at first, small images teach as much for less
+
+    stages = zip(args.start_scale, (0.25, 0.65), strict=False)
+    scale = next((scale for scale, end in stages if progress < end), 1)
+    size = max(16, round(args.image_size * scale))
+    if size < args.image_size:  # at first, small images teach as much for less
         images = F.interpolate(images, size, mode="bilinear", antialias=True)
-    return Split(images, data.train.labels[chosen])
+    return batch, images, data.train.labels[chosen]
+
+
+def mostly_hardest(drawn: Tensor, losses: Tensor, count: int) -> Tensor:
+    """Keep `count` images: the hardest, and a quarter at random so that none is forgotten."""
+    hardest = losses[drawn].argsort(descending=True, stable=True)[: count * 3 // 4]
+    is_hard = torch.zeros_like(drawn).index_fill(0, hardest, 1)
+    kept = is_hard.argsort(descending=True, stable=True)[:count]
+    return drawn[kept.sort().values]  # shuffled as they came, so that all shares are alike
+
+
+def remember_losses(data: Data, batch: Tensor, logits: Tensor, args: Flags) -> None:
+    """Note each image's loss on every rank, since all must choose the same batches."""
+    if args.skip_easy:
+        labels = data.train.labels[common.share(batch)]
+        losses = torch.zeros_like(batch, dtype=torch.float32)
+        common.share(losses).copy_(F.cross_entropy(logits.detach(), labels, reduction="none"))
+        dist.all_reduce(losses)  # each rank adds its share, and has zeros for the rest
+        data.losses[batch] = losses
 
 
 @functools.lru_cache(maxsize=1)
@@ -409,23 +452,25 @@ def plan_epoch(seed: int, epoch: int, count: int, shift: int, device: torch.devi
     return [torch.from_numpy(array).to(device) for array in (order, corners, flips)]
 
 
-LEARNING_RATES = {"muon": 0.14, "sgd": 0.1, "adamw": 0.002}
+LEARNING_RATES = {"muon": 0.11, "sgd": 0.1, "adamw": 0.002}
 RECIPE_NAMES = ("fastnet", "classic", "your own")
 RECIPES: dict[str, tuple[Any, Any, Any]] = {  # a flag's default in each of those
-    "epochs": (12, 200, 30),
+    "epochs": (11, 200, 30),
     "batch_size": (500, 256, 128),
     "optimizer": ("muon", "sgd", "adamw"),
     "wd": (0.0, 5e-5, 0.01),
     "scheduler": ("linear", "multistep", "cosine"),
-    "label_smoothing": (0.3, 0.0, 0.0),
+    "label_smoothing": (0.2, 0.0, 0.0),
     "shift": (2, 4, 2),
-    "start_scale": (0.75, 1.0, 1.0),
+    "start_scale": ([0.53, 0.75], [1.0], [1.0]),
+    "skip_easy": (0.45, 0.0, 0.0),
 }
 
 
-def parse_flags() -> Flags:
+def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "data_root device compile print_freq eval_every tta keep_every"  # to change on a resume
     parser = common.FlagParser(__doc__, named_after="dataset model log_tag", free=free)
+    parser.to_save_memory = "lower --batch_size, --image_size or --width"
     count, amount = number(int, 1), number(float, 0)
 
     add = parser.add_argument_group("data").add_argument
@@ -450,10 +495,12 @@ def parse_flags() -> Flags:
     add("--lr", type=amount, help=f"learning rate ({common.describe(LEARNING_RATES)})")
     add("--wd", type=amount, help=f"weight decay {RECIPES['wd']}")
     add("--scheduler", **one_of(["linear", "multistep", "cosine"]), help=f"{RECIPES['scheduler']}")
-    add("--lr_decay_milestones", type=common.milestones, default="120,150,180", help="in epochs")
+    add("--lr_decay_milestones", type=common.milestones, help="in epochs (60%%, 75%%, 90%%)")
     add("--label_smoothing", type=number(float, 0, 1), help=f"{RECIPES['label_smoothing']}")
     add("--shift", type=number(int, 0, 15), help=f"move images, in pixels {RECIPES['shift']}")
-    add("--start_scale", type=number(float, 0.1, 1), help=f"of the size {RECIPES['start_scale']}")
+    scales = f"image size until 25%% of the run, and until 65%% {RECIPES['start_scale']}"
+    add("--start_scale", type=number(float, 0.1, 1), nargs="+", help=scales)
+    add("--skip_easy", type=number(float, 0, 0.9), help=f"of each pass {RECIPES['skip_easy']}")
 
     add = parser.add_argument_group("reports").add_argument
     add("--print_freq", "-p", type=number(int, 0), default=20, help="in steps (%(default)s)")
@@ -461,15 +508,19 @@ def parse_flags() -> Flags:
     add("--tta", action="store_true", help="also report accuracy averaged with the mirror image")
     add("--keep_every", type=count, default=0, help="keep a checkpoint every so many epochs")
 
-    args = parser.parse(classifier=True)
+    args = parser.parse(stored, classifier=True)
     if args.eval_only and not (args.weights or args.resume):
         parser.error("--eval_only needs --weights or --resume")
+    if len(args.start_scale or []) > 2:
+        parser.error("--start_scale takes one or two sizes")
+    if args.sync_bn and args.skip_easy is None:  # rounding can tip a choice, and so the curve
+        args.skip_easy = 0.0
     args.no_flip |= args.dataset == "mnist"
     sizes = {"shapes": 24, "mnist": 28, "fashion_mnist": 28}
     args.image_size = args.image_size or sizes.get(args.dataset, 32)
     if args.model == "fastnet":
         args.width = args.width or (72 if args.dataset == "shapes" else 288)
-    elif args.width:
+    elif args.width and not stored:
         parser.error(f"--width is for fastnet, not {args.model}")
     return args
 
@@ -488,7 +539,7 @@ def fill_in_recipe(args: Flags, model: nn.Module, examples: int) -> None:
         args.epochs = max(args.epochs, math.ceil(100 / (examples // args.batch_size)))
     if args.eval_every is None:  # on so short a run, evaluating each epoch would add a tenth
         args.eval_every = math.ceil(args.epochs / 3) if recipe == "fastnet" else 1
-    least = 2 * dist.get_world_size()  # BatchNorm needs two images on each rank
+    least = max(2, dist.get_world_size())  # BatchNorm needs two images, and each rank one
     if args.batch_size < least and not args.eval_only:
         raise UserError(f"a batch of {args.batch_size} is too small: --batch_size must be {least}+")
 
@@ -514,18 +565,54 @@ class Data:
     """The whole data set, on the device as uint8."""
 
     def __init__(self, args: Flags, checkpoint: Record, device: torch.device) -> None:
-        listing = list_data(args)
-        size = (len(listing.train) + len(listing.test)) * 3 * args.image_size**2
+        self.listing = listing = list_data(args, checkpoint)
+        self.classes, self.size, self.device = listing.classes, args.image_size, device
+        train, test = listing.train, listing.test
+        if args.eval_only:  # the test images stream, and a few of them do to build the model with
+            few = [test[row] for row in range(0, len(test), len(test) // 500 + 1)]
+            needs_statistics = train and "mean" not in checkpoint
+            train, test = train if needs_statistics else few, []
+        size = (len(train) + len(test)) * 3 * self.size**2
         if size > MOST_BYTES:
             sizes = f"takes {size / 1e9:.1f} GB, over the limit of {MOST_BYTES / 1e9:.0f}"
             raise UserError(f"{args.dataset} {sizes}; train_amp.py streams images from disk")
-        self.classes, self.summary = listing.classes, listing.summary()
-        self.train = decode(listing.train, args.image_size, device)
-        self.test = decode(listing.test, args.image_size, device)
+        self.train, self.test = (self.decode(split, together=True) for split in (train, test))
+        self.losses = torch.full_like(self.train.labels, 99, dtype=torch.float32)  # unseen is hard
+        if checkpoint.get("examples") != listing.facts()["examples"]:  # --resume on other images
+            checkpoint.pop("losses", None)
         statistics = checkpoint if "mean" in checkpoint else channel_statistics(self.train.images)
         mean, std = statistics["mean"], statistics["std"]
         self.facts = listing.facts() | {"mean": mean, "std": std}  # for the checkpoint
         self.mean, self.std = torch.tensor([mean, std], device=device).view(2, 3, 1, 1)
+
+    def decode(self, samples: Samples, together: bool) -> Split:
+        """Turn (image, label) pairs into tensors. `together`, each rank decodes only a share."""
+        images = torch.empty(len(samples), self.size, self.size, 3, dtype=torch.uint8)
+        pixels, rows = images.numpy(), torch.arange(len(samples))
+
+        def fill(row: int) -> None:
+            image = open_image(samples[row][0], self.size)
+            pixels[row] = ImageOps.fit(image, (self.size, self.size))
+
+        cores = (os.cpu_count() or 1) / int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+        try:
+            with ThreadPool(min(8, math.ceil(cores))) as pool:
+                pool.map(fill, (common.share(rows) if together else rows).tolist())
+        except UserError:
+            refuse_unreadable(self.listing, self.size)
+            raise
+        if together:  # hand each share to the other ranks
+            for rank, part in enumerate(images.tensor_split(dist.get_world_size())):
+                dist.broadcast(part, src=rank)
+        labels = torch.tensor([label for _, label in samples], device=self.device)
+        return Split(images.to(self.device).permute(0, 3, 1, 2), labels)
+
+    def for_evaluation(self, rows: Tensor) -> Split:
+        if len(self.test.labels):
+            return Split(self.normalise(self.test.images[rows]), self.test.labels[rows])
+        samples = [self.listing.test[row] for row in rows.tolist()]
+        images, labels = self.decode(samples, together=False)
+        return Split(self.normalise(images), labels)
 
     def normalise(self, images: Tensor) -> Tensor:
         return (images.contiguous() / 255 - self.mean) / self.std
@@ -535,31 +622,13 @@ class Data:
         return self.normalise(self.train.images[:: math.ceil(self.train.images.numel() / 3e6)])
 
 
-def list_data(args: Flags) -> Listing:
+def list_data(args: Flags, checkpoint: Record) -> Listing:
     if args.dataset == "shapes":
         classes = ["disc", "ring", "square", "triangle", "cross", "moon"]
         return Listing(draw_shapes(2250, "train"), draw_shapes(300, "test"), classes, "built in")
     if args.dataset in DOWNLOADS:
         return download(args.dataset, args.data_root)
-    return list_folder(Path(args.dataset))
-
-
-def decode(samples: Samples, size: int, device: torch.device) -> Split:
-    """Turn (image, label) pairs into uint8 tensors. Each rank decodes a share, in threads."""
-    images = torch.empty(len(samples), size, size, 3, dtype=torch.uint8)
-    pixels = images.numpy()
-
-    def fill(indices: Tensor) -> None:
-        for index in indices.tolist():
-            pixels[index] = ImageOps.fit(open_image(samples[index][0], size), (size, size))
-
-    cores = (os.cpu_count() or 1) / int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    with ThreadPoolExecutor(min(8, math.ceil(cores))) as pool:
-        list(pool.map(fill, common.share(torch.arange(len(samples))).split(64)))
-    for rank, part in enumerate(images.tensor_split(dist.get_world_size())):
-        dist.broadcast(part, src=rank)  # hand each share to the other ranks
-    labels = torch.tensor([label for _, label in samples], device=device)
-    return Split(images.to(device).permute(0, 3, 1, 2), labels)
+    return list_folder(Path(args.dataset), checkpoint, args.eval_only)
 
 
 def channel_statistics(images: Tensor) -> dict[str, list[float]]:
@@ -600,6 +669,7 @@ def draw_shapes(count: int, split: str) -> list[tuple[np.ndarray, int]]:
 
 EXTENSIONS = (*datasets.folder.IMG_EXTENSIONS, ".jfif", ".gif", ".avif", ".heic")
 STRAY = (".", "__MACOSX")  # how the names of files and folders to ignore begin
+EVALUATION = ("val", "valid", "validation", "test", "testing")  # a split's names, best first
 Samples = Sequence[tuple[Any, int]]  # each a path, an array or a PIL image, with its label
 
 
@@ -608,13 +678,16 @@ class Listing(NamedTuple):
     test: Samples
     classes: list[str]
     source: str  # of the images to evaluate
+    record: Record = {}  # of the files that are trained on, if the rest are held out
 
     def facts(self) -> Record:
-        return {"classes": self.classes, "examples": (len(self.train), len(self.test))}
+        counts = (len(self.train), len(self.test))
+        return {"classes": self.classes, "examples": counts, **self.record}
 
     def summary(self) -> str:
+        names = ", ".join(self.classes[:8]) + (", ..." if self.classes[8:] else "")
         counts = f"{len(self.train)} training images, {len(self.test)} {self.source}"
-        return f"{len(self.classes)} classes, {counts}"
+        return f"{len(self.classes)} classes ({names}), {counts}"
 
 
 def download(name: str, root: Path) -> Listing:
@@ -637,7 +710,7 @@ def download(name: str, root: Path) -> Listing:
     folder.mkdir(parents=True, exist_ok=True)
     socket.setdefaulttimeout(10)  # torchvision sets none
     progress_bar = sys.stderr if sys.stderr.isatty() else io.StringIO()
-    with FileLock(folder / ".lock"), contextlib.redirect_stderr(progress_bar):
+    with common.lock(folder, wait=True), contextlib.redirect_stderr(progress_bar):
         with contextlib.suppress(Exception):  # another rank may have had the lock first
             return read()
         for url, md5 in archives:
@@ -648,47 +721,93 @@ def download(name: str, root: Path) -> Listing:
         return read()
 
 
-def list_folder(root: Path) -> Listing:
-    """Return the training files, the evaluation files, the classes, and what is evaluated."""
+def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
-    nested = [root / name for name in subfolders(root) if subfolders(root / name)]
-    splits = {path.name.lower(): path for path in nested}
-    if len(splits) < len(nested):
-        raise UserError(f"{root} has folders whose names differ only in letter case")
-    evaluated = [splits[name] for name in ("val", "valid", "validation", "test") if name in splits]
-    if "train" not in splits and (evaluated or "training" in splits):
-        raise UserError(f"{root} seems to be split, but has no train/ with a folder per class")
-
-    train_root = splits.get("train", root)
-    classes = subfolders(train_root)
+    known = checkpoint.get("classes", []) if eval_only else []
+    folder, evaluated = find_splits(unwrap(root, known), known)
+    classes = known or subfolders(folder)
     if len(classes) < 2:
-        raise UserError(f"{train_root} needs a folder for each of two or more classes: {classes}")
-    train = list_images(train_root, classes)
-    if empty := set(classes) - {classes[label] for _, label in train}:
-        raise UserError(f"{train_root} has classes with no images: {sorted(empty)}")
-    if evaluated:
-        test, source = list_images(evaluated[0], classes), f"from {evaluated[0]}"
+        raise UserError(f"{folder} needs a folder for each of two or more classes: {classes}")
+    files = list_images(folder, classes)
+    if not known and (empty := set(classes) - {classes[label] for _, label in files}):
+        raise UserError(f"{folder} has classes with no images: {sorted(empty)}")
+
+    if labelled := [split for split in evaluated if subfolders(split)]:
+        listing = Listing(files, list_images(labelled[0], classes), classes, f"from {labelled[0]}")
+    elif not files or files[0][1] == common.NO_LABEL:
+        listing = Listing([], files, classes, f"to label in {folder}")
     else:
-        train, test, source = *hold_out(train), "held out, a tenth of each class"
-    if not test:
-        raise UserError(f"there are no images to evaluate ({source})")
-    common.require_same("numbers of images", (len(train), len(test)))
-    return Listing(train, test, classes, source)
+        train, test, record = common.hold_out(folder, files, classes, checkpoint, eval_only)
+        source = "held out, a tenth of each class" if train else f"unseen, of {len(files)}"
+        source += "".join(f"; {split} is not used: it has no class folders" for split in evaluated)
+        listing = Listing(train, test, classes, source, record)
+    if not listing.test:
+        raise UserError(f"there are no images to evaluate ({listing.source})")
+    common.require_same("numbers of images", (len(listing.train), len(listing.test)))
+    return listing
+
+
+def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
+    """Return the folder to train on, and any twins of it to evaluate on: seg_train has seg_test."""
+    inside = {name: subfolders(unwrap(root / name, [])) for name in subfolders(root)}
+    found = []
+    for name in (name for name in inside if "train" in name.lower()):
+        twins = [re.sub("train(ing)?", word, name.lower()) for word in EVALUATION]
+        evaluated = [other for twin in twins for other in inside if other.lower() == twin]
+        others = (other for other in inside if other != name and other not in evaluated)
+        alone = not any(images_in(root / other, set()) for other in others)
+        if (evaluated and inside[name]) or (alone and (evaluated or inside[name])):
+            found.append([unwrap(root / split, classes) for split in (name, *evaluated)])
+    if len(found) == 1:
+        return found[0][0], found[0][1:]
+    split_like = any(inside[name] for name in inside if name.lower() in ("train", *EVALUATION))
+    alike = len(inside) > 1 and len(set(map(tuple, inside.values()))) == 1 and any(inside.values())
+    if (found or split_like or alike) and root.name.lower() != "train":
+        remedy = "name splits train and val, or move classes into a folder named train"
+        raise UserError(f"are {list(inside)[:8]} in {root} splits or classes? To say, {remedy}")
+    return root, []
+
+
+def unwrap(folder: Path, classes: list[str]) -> Path:
+    """Go down through folders that hold only one other, as unpacked archives do."""
+    names = subfolders(folder)
+    if len(names) != 1 or spelling(names[0]) in map(spelling, classes):
+        return folder
+    inner = folder / names[0]
+    leads_back = folder.resolve().is_relative_to(inner.resolve())
+    is_wrapped = subfolders(inner) or inner.name in ("images", folder.name)
+    return unwrap(inner, classes) if is_wrapped and not leads_back else folder
 
 
 def list_images(folder: Path, classes: list[str]) -> list[tuple[str, int]]:
     """Return (path, label) pairs. Left alone, ImageFolder numbers each split's classes anew."""
-    names = subfolders(folder)
-    if unknown := sorted(set(names) - set(classes)):
+    exact = {name: label for label, name in enumerate(classes)}
+    labels = {spelling(name): label for name, label in exact.items()}
+    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in subfolders(folder)}
+    unknown = [name for name, label in found.items() if label < 0]
+    if len(unknown) == len(found) and (not found or any(map(is_image, os.listdir(folder)))):
+        return [(path, common.NO_LABEL) for path in images_in(folder, set())]
+    if unknown:
         raise UserError(f"{folder} has classes that the training set lacks: {unknown}")
-    return [(path, classes.index(name)) for name in names for path in images_in(folder / name)]
+    visited = {folder.resolve()}
+    return [(path, found[name]) for name in found for path in images_in(folder / name, visited)]
 
 
-def images_in(folder: Path) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith(STRAY))
-    paths = [f"{folder}{os.sep}{name}" for name in names if name.lower().endswith(EXTENSIONS)]
-    return paths + [path for name in subfolders(folder) for path in images_in(folder / name)]
+def spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS) and not name.startswith(STRAY)
+
+
+def images_in(folder: Path, visited: set[Path]) -> list[str]:
+    if folder.resolve() in visited:
+        raise UserError(f"{folder} leads back to {folder.resolve()}; remove the link")
+    visited.add(folder.resolve())
+    paths = [f"{folder}{os.sep}{name}" for name in sorted(filter(is_image, os.listdir(folder)))]
+    return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -696,35 +815,87 @@ def subfolders(folder: Path) -> list[str]:
     return sorted(name for name in names if not name.startswith(STRAY))
 
 
-def hold_out(files: list[tuple[str, int]]) -> tuple[list[Any], list[Any]]:
-    """Set aside a tenth of each class, the same for every --seed so that runs compare."""
-    train, test = [], []
-    for label, group in itertools.groupby(files, key=lambda file: file[1]):
-        members = list(group)
-        common.generator(0, "hold out", label).shuffle(members)
-        count = min(math.ceil(len(members) / 10), len(members) - 1)
-        test += members[:count]
-        train += members[count:]
-    return train, test
-
-
 def open_image(path: Any, least_size: int) -> Image.Image:
     """Decode to upright 8-bit RGB. A large JPEG is decoded smaller, which is much faster."""
     if not isinstance(path, str):
         return Image.fromarray(np.asarray(path)).convert("RGB")
     try:
-        image: Any = Image.open(path)
-        image.decodermaxblock = 2**20  # fed 64 kB at a time, the JPEG decoder is a tenth slower
-        image.draft("RGB", (least_size, least_size))
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            image = Image.fromarray(np.uint8(np.asarray(image) >> 8))
+        try:
+            image = read_pixels(path, least_size)
+        except OSError:
+            # If a JPEG lacks only its end marker, then what comes before ours changes no pixel.
+            endings = [filler * 99 + b"\xff\xd9" for filler in (b"\x00", b"\x55")]
+            copies = [io.BytesIO(Path(path).read_bytes() + ending) for ending in endings]
+            image, other = (read_pixels(copy, least_size) for copy in copies)
+            if image.format not in ("JPEG", "MPO") or image.tobytes() != other.tobytes():
+                raise
+        with contextlib.suppress(Exception):  # it turns the image before a bad tag can trip it
+            ImageOps.exif_transpose(image, in_place=True)
         if image.has_transparency_data:  # as a viewer shows it, not the colour that is hidden
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
     except Exception as error:  # each format's decoder has errors of its own
         raise UserError(f"cannot read {path}: {error}") from None
+
+
+def read_pixels(file: Any, least_size: int) -> Image.Image:
+    image: Any = Image.open(file)
+    image.decodermaxblock = 2**20  # fed 64 kB at a time, the JPEG decoder is a tenth slower
+    image.draft("RGB", (least_size, least_size))
+    deep = image.mode[0] in "IF" or ";16" in str(image.tile)
+    image.load()
+    if deep:  # Pillow scales 16-bit colour, but it would clip 16-bit grey to white
+        levels = np.asarray(image) / (256 if image.mode[0] == "I" else 1)
+        if image.mode == "F" or levels.min() < 0 or 0 < levels.max() < 16 or levels.max() >= 256:
+            raise ValueError("its levels do not fill 8 or 16 bits; scale the whole set to 8")
+        if image.mode[0] == "I":
+            return image.convert("I").point(lambda level: level / 256)
+    return image
+
+
+def refuse_unreadable(listing: Listing, size: int) -> None:
+    """Name every file that cannot be read, so that one round of repairs is enough."""
+
+    def problem(sample: tuple[Any, int]) -> str:
+        try:
+            open_image(sample[0], size)
+        except UserError as error:
+            return f"{error}\n"
+        return ""
+
+    with ThreadPool() as pool:
+        problems = "".join(pool.map(problem, [*listing.train, *listing.test]))
+    if problems:
+        raise UserError(problems.strip()) from None
+
+
+# ---- 4. What you can skip: BatchNorm across ranks ------------------------------------------------
+
+
+@torch.no_grad()
+def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
+    """Return whether a BatchNorm layer would see too few values to learn from."""
+    values = [math.inf]  # that each layer sees of one image, in one channel
+
+    def count(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        values.append(inputs[0][0, 0].numel())
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(count))
+        model.eval()(torch.zeros(1, 3, size, size))
+    return images < 4 and images * min(values) < 32
+
+
+def synchronise_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
+    if device.type == "cuda":
+        return nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for layer in model.modules():
+        if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d):
+            layer.__class__ = GlooSyncBatchNorm  # the same state, with another forward
+    return model
 
 
 class SumOverRanks(torch.autograd.Function):
@@ -741,32 +912,47 @@ class SumOverRanks(torch.autograd.Function):
         return SumOverRanks.apply(gradient)
 
 
-class GlooSyncBatchNorm(nn.BatchNorm2d):
+class GlooSyncBatchNorm(_BatchNorm):
     """BatchNorm over all ranks' images, for CPUs, which nn.SyncBatchNorm refuses."""
+
+    def _check_input_dim(self, x: Tensor) -> None:
+        """Any number of dimensions will do."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
         count = SumOverRanks.apply(torch.tensor(x[:, 0].numel()))
-        mean = SumOverRanks.apply(x.sum((0, 2, 3), dtype=torch.float64)).div(count).to(x.dtype)
-        centred = x - mean[:, None, None]
-        squares = centred.square().sum((0, 2, 3), dtype=torch.float64)
-        variance = SumOverRanks.apply(squares).div(count).to(x.dtype)
-        running_mean, running_var, batches_seen = self.buffers()
-        batches_seen += 1
-        momentum = self.momentum or 1 / int(batches_seen)
-        running_mean.lerp_(mean.detach(), momentum)
-        running_var.lerp_(variance.detach() * count / (count - 1), momentum)
-        scale = self.weight * (variance + self.eps).rsqrt()
-        return centred * scale[:, None, None] + self.bias[:, None, None]
+
+        def average(values: Tensor) -> Tensor:
+            sums = values.sum([0, *range(1, x.ndim - 1)], dtype=torch.float64)
+            return (SumOverRanks.apply(sums) / count).float()
+
+        x = x.movedim(1, -1)  # with the channels last, their statistics broadcast
+        mean = average(x)
+        variance = average((x - mean).square())
+        if self.track_running_stats:
+            running_mean, running_var, batches_seen = self.buffers()
+            batches_seen += 1
+            momentum = self.momentum or 1 / int(batches_seen)
+            running_mean.lerp_(mean.detach(), momentum)
+            running_var.lerp_(variance.detach() * count / (count - 1), momentum)
+        x = (x - mean) * (variance + self.eps).rsqrt()
+        return (x * self.weight + self.bias if self.affine else x).movedim(-1, 1)
+
+
+# ---- 4. What you can skip: speed-ups for CPUs ----------------------------------------------------
 
 
 def keep_freed_memory() -> None:
     """glibc gives large blocks back to the system, and each step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
-        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        libc, size = ctypes.CDLL(None), ctypes.c_size_t(2**31)
+        libc.mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
+        libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+        libc.valloc.restype = ctypes.c_void_p
+        room = ctypes.c_void_p(libc.valloc(size))  # only addresses: a page costs once it is used
+        libc.madvise(room, size, 14)  # MADV_HUGEPAGE: fewer pages to fault in and to look up
+        libc.free(room)
 
 
 def use_winograd(model: nn.Module) -> None:
@@ -780,19 +966,23 @@ def use_winograd(model: nn.Module) -> None:
 
 
 class WinogradConv(nn.Conv2d):
-    """A 3x3 convolution with up to a sixth of the products (Lavin and Gray, 2016).
+    """A 3x3 convolution with as few as a sixth of the products (Lavin and Gray, 2016).
 
     To convolve is to multiply polynomials, and that takes one product at each of a few points.
     """
 
     def forward(self, x: Tensor) -> Tensor:
         channels, height, width = x.shape[1:]
+        bf16 = torch.is_autocast_enabled("cpu")
         # It pays on small maps with many channels. Evaluation keeps the exact kernel.
-        pays = x.requires_grad and height == width <= min(16, channels // 2)
-        if not pays or torch.is_autocast_enabled("cpu"):  # bf16 has too few digits for it
+        pays = height <= 8 and channels >= 64 if bf16 else height <= min(16, channels // 2)
+        if not (pays and height == width and x.requires_grad):
             return super().forward(x)
 
-        def along_both_axes(matrix: Tensor, grid: Tensor) -> Tensor:
+        def transform(matrix: Tensor, grid: Tensor) -> Tensor:
+            """Apply a matrix to the first two axes: to both at once in bf16, else to each."""
+            if bf16:
+                return (matrix @ grid.flatten(0, 1).flatten(1)).view(-1, 1, *grid.shape[2:])
             rows = (matrix @ grid.flatten(1)).view(len(matrix), len(grid), -1)
             return (matrix @ rows).unflatten(2, grid.shape[2:])
 
@@ -800,10 +990,38 @@ class WinogradConv(nn.Conv2d):
             return tensor.contiguous(memory_format=torch.channels_last)
 
         x.register_hook(channels_last)
-        pixels, weights, back = winograd_matrices(height)
-        filters = along_both_axes(weights, self.weight.permute(2, 3, 1, 0))
-        products = along_both_axes(pixels, x.permute(2, 3, 0, 1)) @ filters
-        return channels_last(along_both_axes(back, products).permute(2, 3, 0, 1))
+        pixels, weights, back = wave_matrices(height) if bf16 else winograd_matrices(height)
+        filters = transform(weights, self.weight.permute(2, 3, 1, 0))
+        products = transform(pixels, x.permute(2, 3, 0, 1)) @ filters
+        output = transform(back, products).view(height, width, len(x), -1)
+        return channels_last(output.permute(2, 3, 0, 1))
+
+
+@functools.cache
+def wave_matrices(size: int) -> list[Tensor]:
+    """Return those matrices for a whole map, with points that bf16 has enough digits for.
+
+    They are Fourier's. A complex product is three real ones, at phases a third of a turn apart.
+    """
+    period = size + 1  # the map wraps around, with one row and one column of zeros as padding
+    points: list[tuple] = []  # a wave, its phase, and its share of the result
+    for wave in itertools.product(range(period), repeat=2):
+        conjugate = (-wave[0] % period, -wave[1] % period)
+        if wave == conjugate:
+            points.append((*wave, 0.0, 1.0))
+        elif wave < conjugate:
+            points += [(*wave, third * math.tau / 3, 8 / 3) for third in range(3)]
+    waves, phases, shares = torch.tensor(points).double().split([2, 1, 1], dim=1)
+
+    def sample(positions: Tensor) -> Tensor:
+        angles = waves @ torch.cartesian_prod(positions, positions).T * math.tau / period
+        return (angles + phases).cos()
+
+    line = torch.arange(size).double()
+    back = (sample(-line) * shares / period**2).T
+    return [
+        matrix.bfloat16() for matrix in (sample(line), sample(1 - torch.arange(3).double()), back)
+    ]
 
 
 @functools.cache

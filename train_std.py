@@ -27,7 +27,8 @@ import itertools
 import math
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ def main() -> None:
     args = parse_flags()
     device = join_ranks(args)
     run = common.RunDirectory(args, __file__)  # finds the checkpoint to start from, if there is one
+    args = parse_flags(run.stored_flags())  # a flag that is left out takes the stored value
     source = Sines() if args.dataset == "sine" else Examples(args)
     widths = [source.inputs, *[args.hidden] * args.layers, source.outputs]
     check_fit(args, widths, device)
@@ -142,9 +144,12 @@ def evaluate(model: nn.Module, data: Record, episodes: list[int], step: int, arg
     model.train()
     dist.all_reduce(errors)  # each rank adds its part, and has zeros for the rest
     losses = errors / size
+    baselines = common.Meter()
+    baselines.add(len(episodes), loss=data["baseline_loss"].sum())
     require_finite(losses, list(range(total)), step)
     return {
         "loss": losses.mean().item(),
+        "baseline_loss": baselines.means()["loss"],
         "standard_error": losses.std().item() / math.sqrt(total) if total > 1 else None,
         "count": total * size,
         "episode_losses": losses.tolist(),
@@ -159,7 +164,8 @@ def require_finite(losses: Tensor, episodes: list[int], step: int) -> None:
 
 def join_ranks(args: Flags) -> torch.device:
     """Join the processes that torchrun started, and return this one's device."""
-    gpus = 0 if args.device == "cpu" else torch.cuda.device_count()
+    # device_count alone also counts GPUs whose driver is too old to start.
+    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
     device, backend = torch.device("cpu"), "gloo"
     if gpus:
         device = torch.device("cuda", int(os.getenv("LOCAL_RANK", "0")) % gpus)
@@ -169,7 +175,8 @@ def join_ranks(args: Flags) -> torch.device:
             backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
     common.choose_kernels(args.deterministic)
     store, rank, world_size = common.rendezvous()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda was asked for, but torch sees no GPU")
     return device
@@ -327,10 +334,13 @@ def make_episode(source: Sines | Examples, episode: int, args: Flags) -> Record:
         x_mean, y_mean = x_train.mean(0), y_train.mean(0)
         x_std = np.where(np.ptp(x_train, axis=0) > 0, x_train.std(0), 1)
         y_std = (y_train - y_mean).std() or 1.0  # one scale for all outputs keeps the loss's shape
+    # An input that mostly has one value in training can lie hundreds of deviations out in a test.
+    near_constant = np.ptp(np.quantile(x_train, [0.1, 0.9], axis=0), axis=0) < 0.1 * x_std
+    limit = np.where(near_constant, 5, np.inf)
     return {
-        # An input that barely varies in training can lie hundreds of deviations out in a test.
-        "x_train": np.float32((x_train - x_mean) / x_std).clip(-5, 5),
-        "x_test": np.float32((x_test - x_mean) / x_std).clip(-5, 5),
+        "x_train": np.float32(((x_train - x_mean) / x_std).clip(-limit, limit)),
+        "x_test": np.float32(((x_test - x_mean) / x_std).clip(-limit, limit)),
+        "baseline_loss": np.mean((y_test - y_train.mean(0)) ** 2),  # of predicting the mean
         "y_train": np.float32((y_train - y_mean) / y_std),
         "y_test": np.float32((y_test - y_mean) / y_std),
         **{"x_mean": x_mean, "x_std": x_std, "y_mean": y_mean, "y_std": y_std},
@@ -359,9 +369,10 @@ SCHEDULERS = [
 ]
 
 
-def parse_flags() -> Flags:
+def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "device print_freq eval_every eval_batch_size"  # to change on a resume
     parser = common.FlagParser(__doc__, named_after="dataset", free=free)
+    parser.to_save_memory = "lower --episodes, --hidden, --batch_size or --eval_batch_size"
     count, amount = number(int, 1), number(float, 0)
 
     add = parser.add_argument_group("data").add_argument
@@ -393,7 +404,7 @@ def parse_flags() -> Flags:
     add("--eval_every", type=count, default=500, help="in steps (%(default)s)")
     add("--eval_batch_size", type=count, default=256, help="examples an episode (%(default)s)")
 
-    args = parser.parse()
+    args = parser.parse(stored)
     args.batch_size = args.batch_size or (2 if args.online else 32)
     if args.wd is None:  # strong decay nearly halves the error on sines
         args.wd = 0.3 if args.optimizer == "AdamW" else 0.0
@@ -411,10 +422,15 @@ class Examples:
 
     def __init__(self, args: Flags) -> None:
         path, tasks, shots = args.dataset, args.tasks, args.train_shots + args.test_shots
+        if os.path.exists(path) and not zipfile.is_zipfile(path):
+            raise UserError(f"{path} is not an .npz; make one: np.savez(FILE, x=, y=, task=)")
         try:
             with np.load(path, allow_pickle=False) as file:
                 x, y, task = (np.atleast_1d(file[name]) for name in ("x", "y", "task"))
-        except (OSError, KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            if "allow_pickle" in str(error):
+                remedy = "save x and y with .astype(float), and task with .astype(str)"
+                raise UserError(f"{path} holds Python objects, as pandas gives; {remedy}") from None
             raise UserError(f"cannot read arrays x, y and task from {path}: {error}") from None
         if not len(x) == len(y) == task.size:
             raise UserError(f"{path}: x, y and task have lengths {len(x)}, {len(y)}, {task.size}")

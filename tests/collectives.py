@@ -26,7 +26,7 @@ def check_sync_batch_norm():
     whole = nn.BatchNorm2d(4)
     nn.init.normal_(whole.weight)
     nn.init.normal_(whole.bias)
-    synced = train_scratch.prepare_model(copy.deepcopy(whole), CPU, sync_bn=True)
+    synced = train_scratch.synchronise_batch_norm(copy.deepcopy(whole), CPU)
     for count in (7, 11, 3):
         x, gradient = (
             (3 * torch.randn(count, 4, 5, 5) + 2).requires_grad_(),

@@ -1,6 +1,5 @@
 import functools
 import os
-import signal
 import socket
 
 import pytest
@@ -23,10 +22,7 @@ def pytest_runtest_setup(item):
 def isolation(tmp_path, monkeypatch):
     """Work in an empty folder, and undo what a recipe called in this process changes."""
     monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
     socket.setdefaulttimeout(None)
 
 

@@ -128,6 +128,15 @@ def as_rank(rank, world_size):
         yield
 
 
+@contextlib.contextmanager
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 def wait_for(condition, process):
     deadline = time.monotonic() + TIMEOUT
     while not condition():

@@ -45,7 +45,7 @@ def test_commands_and_snippets_run(page, stand_ins, capsys):
             if language != "sh":  # a cluster's script
                 parse(recipe, *flags)
                 continue
-            small = ["--episodes", 2] if recipe == "std" else ["--batch_size", 4]
+            small = ["--episodes", 2] if recipe == "std" else ["--batch_size", 8]
             call(recipe, *flags, *small, "--stop_after", 1)
             assert re.search("stopped at step|result step", capsys.readouterr().out)
             ran += 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import assert_same_bits, call, checkpoint, launch, result, write_images
+from support import assert_same_bits, call, checkpoint, launch, one_rank, result, write_images
 
 GREY = np.kron([[40, 90], [160, 220]], np.ones((8, 12))).astype(np.uint8)
 
@@ -82,7 +82,8 @@ def test_a_folder_with_no_split_holds_out_a_tenth_of_each_class(classifier, modu
     assert "37 training images, 4 held out" in capsys.readouterr().out
     assert (result("run")["count"], result("run")["top5"]) == (4, 100)
     files = module.list_images(Path("set"), checkpoint("run")["classes"])
-    train, test = module.hold_out(files)
+    with one_rank():
+        train, test, *_ = module.list_folder(Path("set"), {}, eval_only=False)
     assert sorted(train + test) == files
     assert [label for _, label in test] == [0, 0, 0, 2]
 
@@ -95,7 +96,7 @@ def test_a_folder_with_no_split_holds_out_a_tenth_of_each_class(classifier, modu
         ({"train/ant": 20, "train/bee": 0}, "no images: ['bee']"),
         ({"train/ant": 9, "train/bee": 9, "val/wasp": 1}, "training set lacks: ['wasp']"),
         ({"train/ant": 9, "train/bee": 9, "val/ant": 0}, "no images to evaluate"),
-        ({"learn/ant": 9, "test/ant": 9}, "has no train/"),
+        ({"learn/ant": 9, "test/ant": 9}, "splits or classes?"),
     ],
 )
 def test_a_wrong_layout_is_explained(classifier, layout, cause, small, refusal):

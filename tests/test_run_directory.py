@@ -75,7 +75,7 @@ class RunsCode:
     [
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is damaged"),
         (lambda path: path.write_bytes(b""), "is damaged"),
-        (lambda path: torch.save({"model": RunsCode()}, path), "is damaged"),
+        (lambda path: torch.save({"model": RunsCode()}, path), "holds a pickled"),
         (lambda path: torch.save({"epoch": 3}, path), "is not a checkpoint of these recipes"),
         (lambda path: torch.save(checkpoint("run") | {"format": 3}, path), "has format 3"),
         (lambda path: torch.save(checkpoint("run") | {"settings": {}}, path), "belongs to another"),
@@ -129,7 +129,7 @@ def test_weights_that_do_not_fit_are_refused(classifier, small, unbroken, refusa
     assert "none.pt" in refusal(classifier, *flags, "--weights", "none.pt")
     write_images("set", {"ant": 9, "bee": 9, "dog": 9})
     message = refusal(classifier, *flags, "--dataset", "set", "--eval_only")
-    assert "['cat'] there and ['dog'] here" in message
+    assert "the training set lacks: ['dog']" in message
 
 
 def test_keep_every(small):

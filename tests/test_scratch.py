@@ -20,7 +20,7 @@ def test_with_no_flags_it_learns_shapes_that_a_linear_model_cannot():
         images, labels = zip(*samples, strict=True)
         return np.reshape(images, (len(labels), -1)) / 255 - 0.5, np.array(labels)
 
-    (x, y), (test_x, test_y) = map(flatten, train_scratch.list_data(parse("scratch"))[:2])
+    (x, y), (test_x, test_y) = map(flatten, train_scratch.list_data(parse("scratch"), {})[:2])
     ridge = np.linalg.solve(x.T @ x + 10 * np.eye(x.shape[1]), x.T @ np.eye(6)[y])
     assert ((test_x @ ridge).argmax(1) == test_y).mean() < 0.5
 
@@ -59,18 +59,31 @@ def test_statistics_come_from_the_training_images(unbroken, photos):
 
 @pytest.mark.parametrize("no_flip", [False, True])
 def test_augmentation_is_a_reflected_shift_and_a_flip_on_alternate_epochs(no_flip):
-    flags = ["--image_size", 16, "--shift", 2, "--batch_size", 20, "--start_scale", 1]
+    flags = [
+        "--image_size",
+        16,
+        "--shift",
+        2,
+        "--batch_size",
+        20,
+        "--start_scale",
+        1,
+        "--skip_easy",
+        0,
+    ]
     args = parse("scratch", *flags, *["--no_flip"] * no_flip)
     images = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)
     train = train_scratch.Split(images, torch.arange(20))
-    data = SimpleNamespace(train=train, mean=torch.zeros(3), normalise=lambda images: images)
+    data = SimpleNamespace(
+        train=train, losses=torch.zeros(20), mean=torch.zeros(3), normalise=lambda images: images
+    )
     padded = torch.from_numpy(np.pad(images, [(0, 0), (0, 0), (2, 2), (2, 2)], "reflect"))
     corners = np.ndindex(5, 5)
     crops = torch.stack([padded[..., y : y + 16, x : x + 16] for y, x in corners], dim=1)
     flipped, shifts = torch.zeros(20), set()
     with as_rank(0, 1):
         for step in (1, 2):
-            batch = train_scratch.my_share_of_batch(data, step, 0, args)
+            _, *batch = train_scratch.my_share_of_batch(data, step, 0, args)
             for image, index in zip(*batch, strict=True):
                 views = torch.stack([crops[index], crops[index].flip(3)])
                 ((flip, shift),) = (views == image).flatten(2).all(2).nonzero().tolist()

@@ -11,6 +11,8 @@ pytestmark = pytest.mark.smoke
 def test_a_run_leaves_the_documented_directory(recipe, unbroken):
     out = unbroken(recipe)
     files = {"args.txt", "code", "log.txt", "metrics.jsonl", "last.pt", "best.pt", "result.json"}
+    if recipe != "std":
+        files.add("predictions.csv")
     assert {path.name for path in out.glob("[!.]*")} == files
     assert {path.name for path in (out / "code").iterdir()} == {f"train_{recipe}.py", "common.py"}
     assert [row["step"] for row in rows(out, "train")] == [3, 4, 6, 8, 9, 12]

@@ -135,7 +135,7 @@ def test_impossible_jobs_are_refused(flags, cause, refusal):
         ({"x": np.full(300, np.nan)}, "x must hold numbers, with no NaN"),
         ({"y": np.array(["a"] * 300)}, "y must hold numbers"),
         ({"task": np.full(300, np.nan)}, "task holds NaN"),
-        ({"x": np.array([{}] * 300)}, "allow_pickle"),
+        ({"x": np.array([{}] * 300)}, "Python objects, as pandas gives; save x and y with"),
         ({"task": np.arange(300) % 3}, "3 tasks, too few for --tasks 10"),
         ({"task": np.arange(300) // 29}, "task 10 has 10 examples"),
     ],

@@ -46,8 +46,12 @@ def ours(root, epoch):
     train_amp.keep_freed_memory()
     samples = datasets.ImageFolder(root).samples
     keys = [(epoch, part.tolist()) for part in torch.arange(len(samples)).split(32)]
-    args = argparse.Namespace(image_size=224, seed=0, workers=0)
-    return speed(train_amp.Loader(samples, keys, torch.stack([MEAN, STD]), args))
+    args = argparse.Namespace(image_size=224, seed=0, workers=0, no_flip=False)
+    return speed(
+        train_amp.Loader(
+            train_amp.Listing(samples, [], [], ""), "train", keys, torch.stack([MEAN, STD]), args
+        )
+    )
 
 
 def stock(root):
