@@ -278,6 +278,10 @@ class FlagParser(argparse.ArgumentParser):
         self.typed: dict[tuple[str, str], str] = {}
         self.given: set[str] = set()  # every spelling of the flags on the command line
         self.to_save_memory = "lower --batch_size"
+        # Left out, these take the values in the file of --weights; under --eval_only, these too.
+        self.from_weights: set[str] = set()
+        self.to_score: set[str] = set()
+        self.not_from_resume: set[str] = set()  # --resume brings all the others
 
     def parse(self, stored: Iterable[str] = (), classifier: bool = False) -> Flags:
         """Add the run's own flags, and read the command line over `stored` lines of args.txt."""
@@ -711,13 +715,15 @@ class RunDirectory:
         self.args = args
         self.checkpoint, self.result = broadcast(self._open(args) if self.is_writer else None)
 
-    def stored_flags(self, for_weights: str = "", to_score: str = "") -> list[str]:
-        """Return the lines of args.txt that the checkpoint brings: all, if its run goes on."""
-        settings = self.checkpoint.get("settings", {})
-        if "step" not in self.checkpoint:
-            names = for_weights.split() + (to_score.split() if self.args.eval_only else [])
-            return [settings[f"--{name}"] for name in names if f"--{name}" in settings]
-        return list(settings.values())
+    def stored_flags(self) -> list[str]:
+        """Return the lines of args.txt that the checkpoint brings: all, if this run goes on."""
+        parser, settings = FlagParser.latest, self.checkpoint.get("settings", {})
+        names = {flag.removeprefix("--") for flag in settings}
+        if "step" not in self.checkpoint:  # only weights
+            names = parser.from_weights | (parser.to_score if self.args.eval_only else set())
+        elif not self.checkpoint["progress"]:  # another run's
+            names -= parser.not_from_resume | {"weights", "resume"}
+        return [line for flag, line in settings.items() if flag.removeprefix("--") in names]
 
     def _find(self) -> Path | None:
         for path in find_unfinished(self.command):
@@ -743,8 +749,6 @@ class RunDirectory:
         if not self.origin:
             return {}, result
         checkpoint = read_checkpoint(self.origin, weights_only=args.eval_only or not args.resume)
-        for flag in ("--weights", "--resume"):  # where that run began is not where this one does
-            checkpoint.get("settings", {}).pop(flag, None)
         return checkpoint | {"progress": {}, "meter": {}}, result  # its reports stay with that run
 
     def load_weights(self, model: nn.Module, classes: list[str]) -> None:
@@ -925,7 +929,7 @@ class RunDirectory:
 
 SAVE_EVERY_SECONDS = 120
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-MEETINGS = itertools.count()  # a notebook may call main more than once
+CALLS = itertools.count()  # a notebook may call main more than once
 
 
 class StopVote:
@@ -979,7 +983,7 @@ def rendezvous() -> tuple[dist.Store, int, int]:
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     else:
         attempt = store.add("attempts", 0)
-    fresh_store = dist.PrefixStore(f"attempt{attempt}.{next(MEETINGS)}", store)
+    fresh_store = dist.PrefixStore(f"attempt{attempt}.{next(CALLS)}", store)
     if fresh_store.add("arrived", 1) == world_size:  # every rank has read the count by now
         store.add("attempts", 1)
     return fresh_store, rank, world_size
@@ -998,15 +1002,15 @@ def explain(error: BaseException) -> str:
     return f"rank {os.getenv('RANK', '0')} failed:\n{traceback.format_exc()}"
 
 
-def announce(cause: str) -> None:
+def announce(cause: str, call: int) -> None:
     """Show the first cause of failure on any rank, once on each node."""
     cause = cause.encode(errors="backslashreplace").decode()
     first_on_node = os.getenv("LOCAL_RANK", "0") == "0"
-    if dist.group.WORLD is not None and dist.get_world_size() > 1:
+    if dist.group.WORLD is not None:
         # A rank that fails alone breaks the others' next collective. They find its cause here.
         # It prints the cause itself, since under NCCL they may wait in silence.
         with contextlib.suppress(dist.DistError):  # the store's host may be what failed
-            store = dist.group.WORLD.get_group_store()
+            store = dist.PrefixStore(f"call{call}", dist.group.WORLD.get_group_store())
             cause = store.compare_set("cause", "", cause).decode()
             first_on_node = store.add(f"failures on node {os.getenv('GROUP_RANK')}", 1) == 1
     if summary := os.getenv("TORCHELASTIC_ERROR_FILE"):  # torchrun ends by showing this file
@@ -1018,6 +1022,7 @@ def announce(cause: str) -> None:
 def exit_together(main: Callable[[], None]) -> None:
     """Call main. If it fails on any rank, every rank exits non-zero with the first cause."""
     gc.freeze()  # spares every later collection a walk over all that torch has imported
+    call = next(CALLS)
     handlers = {each: signal.getsignal(each) for each in STOP_SIGNALS}
     try:
         main()
@@ -1026,7 +1031,7 @@ def exit_together(main: Callable[[], None]) -> None:
             dist.destroy_process_group()
             gc.collect()  # DDP's cycles would keep the group, and so gloo's threads, alive
     except (Exception, KeyboardInterrupt) as error:
-        announce(explain(error))
+        announce(explain(error), call)
         sys.exit(1)
     finally:
         # Loader workers ignore SIGTERM, so Python would wait for ever for any that are stranded.

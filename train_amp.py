@@ -57,8 +57,7 @@ def main() -> None:
     args = parse_flags()
     device = join_ranks(args)
     run = common.RunDirectory(args, __file__)  # finds the checkpoint to start from, if there is one
-    stored = run.stored_flags(for_weights="model image_size", to_score="dataset amp")
-    args = parse_flags(stored)  # a flag that is left out takes the checkpoint's value
+    args = parse_flags(run.stored_flags())  # a flag that is left out takes the stored value
     data = list_data(args, run.checkpoint)
     model, normalisation = start_model(args, data.classes, run)
     statistics = torch.tensor([normalisation["mean"], normalisation["std"]], device=device)
@@ -85,14 +84,15 @@ def main() -> None:
     done = run.restore(state)  # all that is in `state` is saved and restored
     run.say(f"{data.summary()}\nprecision: {precision}")
     ddp_model = wrap_in_ddp(model, device, args)
-    keys = training_keys(len(data.train), range(done, last_step), args)
+    keys = training_keys(len(data.train), range(done, last_step), args)  # what to load, by step
     train = iter(Loader(data, "train", keys, statistics, args))
     test = Loader(data, "test", evaluation_keys(len(data.test), args), statistics, args)
 
-    # The first turn trains nothing. It is there for an evaluation that is due before any step.
+    # The first iteration trains nothing: it scores --weights, or repeats a stopped evaluation.
     for step in range(done, last_step + 1):
-        scheduled = step % (args.eval_every * steps_per_epoch) == 0 if step > 0 else args.weights
-        evaluation_due = scheduled or step == last_step
+        evaluation_due = step % (args.eval_every * steps_per_epoch) == 0 or step == last_step
+        if step == 0 and not args.eval_only:  # random weights are not worth scoring
+            evaluation_due = args.weights is not None
 
         if step > done:
             batch = next(train)  # this rank's share
@@ -149,7 +149,7 @@ def train_step(
         scaler.unscale_(optimizer)  # back to the true gradients
         norm = nn.utils.clip_grad_norm_(ddp_model.parameters(), args.clip_grad or math.inf)
         # One rank's overflow has reached all ranks in the averaged gradients, so all skip together.
-        # This is what scaler.step would check, and the step's only wait for a GPU.
+        # scaler.step would skip too, but not tell us. This is the step's only wait for a GPU.
         overflowed = fp16 and not norm.isfinite()
     if overflowed:
         if scaler.get_scale() < 2**-8:
@@ -178,7 +178,7 @@ def evaluate(
 ) -> Record | None:
     """Count every image once, or return None if told to stop.
 
-    This takes the bare model. DDP's forward waits for all ranks, and a share may be empty.
+    This takes the bare model: DDP's forward sends buffers to all ranks, and a share may be empty.
     """
     for buffer in model.buffers():  # each rank has its own BatchNorm statistics; rank 0's are saved
         dist.broadcast(buffer, src=0)
@@ -208,9 +208,9 @@ def join_ranks(args: Flags) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         if int(os.getenv("LOCAL_WORLD_SIZE", "1")) <= gpus and dist.is_nccl_available():
-            backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
+            backend = "cpu:gloo,cuda:nccl"  # NCCL carries GPU tensors, if no ranks share a GPU
     common.choose_kernels(args.deterministic)
-    store, rank, world_size = common.rendezvous()
+    store, rank, world_size = common.rendezvous()  # where ranks swap addresses, from torchrun
     limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
@@ -220,10 +220,10 @@ def join_ranks(args: Flags) -> torch.device:
 
 def wrap_in_ddp(model: nn.Module, device: torch.device, args: Flags) -> Any:
     """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
-    keep_freed_memory()
+    keep_freed_memory()  # a speed-up for CPUs
     ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # It regroups gradients after its first backward pass, which changes how sums round.
-    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    # DDP sends gradients in buckets, and repacks those after its first backward pass. That changes
+    # how sums round, so get it over with here, or a resumed run would not give the same bits.
     example = torch.zeros(1, 3, args.image_size, args.image_size, device=device)
     ddp_model.eval()(example).sum().backward()
     ddp_model.zero_grad()
@@ -377,6 +377,8 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "off": torch.float3
 def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "data_root workers device compile print_freq eval_every keep_best"  # on a resume
     parser = common.FlagParser(__doc__, named_after="dataset model log_tag", free=free)
+    parser.from_weights, parser.to_score = {"model", "image_size"}, {"dataset", "amp"}
+    parser.not_from_resume = {"freeze_bn", "freeze_backbone"}  # so that a next stage can thaw
     parser.to_save_memory = "raise --accum, or lower --batch_size, --image_size or --workers"
     count, amount = number(int, 1), number(float, 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -401,12 +403,12 @@ def parse_flags(stored: Iterable[str] = ()) -> Flags:
 
     add = parser.add_argument_group("training").add_argument
     add("--amp", **one_of(["auto", *PRECISIONS]), default="auto", help="precision (%(default)s)")
-    add("--epochs", type=count, help="passes over the data (30; stripes, 4)")
-    add("--batch_size", type=count, default=64, help="across ranks and --accum (%(default)s)")
+    add("--epochs", type=count, help="passes over the data (30; fine-tuning, 5; stripes, 4)")
+    add("--batch_size", type=count, help="across ranks and --accum (64; fine-tuning, 32)")
     add("--accum", type=count, default=1, help="parts to split a batch into (%(default)s)")
-    add("--optimizer", **one_of(OPTIMIZERS), help="(SGD; for a model of your own, AdamW)")
-    add("--lr", type=amount, help="learning rate (0.02 for SGD, else 0.001)")
-    add("--head_lr", type=amount, help="the last layer's (--lr, if that is given)")
+    add("--optimizer", **one_of(OPTIMIZERS), help="(SGD; to fine-tune, or your own, AdamW)")
+    add("--lr", type=amount, help="learning rate (SGD, 0.02; else 0.001; fine-tuning, a tenth)")
+    add("--head_lr", type=amount, help="the last layer's (--lr; fine-tuning, 0.005 or more)")
     add("--wd", type=amount, default=1e-4, help="weight decay (%(default)s)")
     add("--clip_grad", type=amount, default=0.0, help="largest gradient norm (0: no limit)")
     schedules = one_of(["cosine", "multistep", "constant"])
@@ -435,19 +437,28 @@ def parse_flags(stored: Iterable[str] = ()) -> Flags:
     sizes = {"stripes": 16, "cifar10": 32, "cifar100": 32}
     photo_size = default_weights(args.model).transforms().crop_size[0] if args.pretrained else 224
     args.image_size = args.image_size or sizes.get(args.dataset, photo_size)
-    args.epochs = args.epochs or (4 if args.dataset == "stripes" else 30)
     return args
 
 
 def fill_in_recipe(args: Flags, model: nn.Module, examples: int) -> None:
     """Give the flags that were left out the defaults that suit the model and the data."""
-    args.optimizer = args.optimizer or ("SGD" if is_built_in(model) else "AdamW")
+    fine_tuning = args.pretrained or args.weights
+    adaptive = not is_built_in(model) or (fine_tuning and args.lr is None)
+    args.optimizer = args.optimizer or ("AdamW" if adaptive else "SGD")
     if args.lr is None:
         args.lr = 0.02 if args.optimizer == "SGD" else 0.001
-    args.batch_size = min(args.batch_size, examples or args.batch_size)
+        if fine_tuning:  # small steps keep what the backbone knows, while a new head must catch up
+            args.lr, args.head_lr = args.lr / 10, args.head_lr or max(args.lr, 0.005)
+    args.batch_size = args.batch_size or (32 if fine_tuning and not args.eval_only else 64)
+    if args.eval_only:
+        return
+    args.batch_size = min(args.batch_size, examples)
     least = dist.get_world_size() * args.accum * (1 if args.freeze_bn else 2)  # BatchNorm needs 2
-    if args.batch_size < least and not args.eval_only:
+    if args.batch_size < least:
         raise UserError(f"a batch of {args.batch_size} is too small: --batch_size must be {least}+")
+    if fine_tuning:  # a small set needs more passes
+        args.epochs = args.epochs or max(5, math.ceil(30 / (examples // args.batch_size)))
+    args.epochs = args.epochs or (4 if args.dataset == "stripes" else 30)
 
 
 # ---- 4. What you can skip: the loader ------------------------------------------------------------

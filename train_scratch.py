@@ -57,8 +57,7 @@ def main() -> None:
     args = parse_flags()
     device = join_ranks(args)
     run = common.RunDirectory(args, __file__)  # finds the checkpoint to start from, if there is one
-    stored = run.stored_flags(for_weights="model width image_size", to_score="dataset")
-    args = parse_flags(stored)  # a flag that is left out takes the checkpoint's value
+    args = parse_flags(run.stored_flags())  # a flag that is left out takes the stored value
     data = Data(args, run.checkpoint, device)
 
     common.seed_torch(args.seed, "weights")
@@ -67,7 +66,7 @@ def main() -> None:
     run.load_weights(model, data.classes)  # under --weights
     model = prepare_model(model, device, args)
     precision = choose_precision(args, device)
-    optimizers = build_optimizers(model, args, precision)
+    optimizers = build_optimizers(model, args, precision)  # one, or Muon beside AdamW
 
     steps_per_epoch = len(data.train.labels) // args.batch_size
     last_step = 0 if args.eval_only else args.epochs * steps_per_epoch
@@ -84,16 +83,17 @@ def main() -> None:
     run.say(f"{data.listing.summary()}\n{parameters:,} parameters, trained in {precision}")
     ddp_model = wrap_in_ddp(model, data.sample()[:1], args)
 
-    # The first turn trains nothing. It is there for an evaluation that is due before any step.
+    # The first iteration trains nothing: it scores --weights, or repeats a stopped evaluation.
     for step in range(done, last_step + 1):
         epoch = step / steps_per_epoch
-        keep_epoch = step > 0 and args.keep_every and epoch % args.keep_every == 0
-        scheduled = epoch % args.eval_every == 0 if step > 0 else args.weights
-        evaluation_due = scheduled or keep_epoch or step == last_step
+        keep_epoch = step > 0 and args.keep_every and epoch % args.keep_every == 0  # as a file
+        evaluation_due = epoch % args.eval_every == 0 or keep_epoch or step == last_step
+        if step == 0 and not args.eval_only:  # random weights are not worth scoring
+            evaluation_due = args.weights is not None
 
         if step > done:
             progress = (step - 1) / last_step
-            batch, images, labels = my_share_of_batch(data, step, progress, args)
+            indices, images, labels = my_share_of_batch(data, step, progress, args)
             lr = set_learning_rate(optimizers, progress, args)
             # Randomness is keyed by step, so a resume draws the same and has no generator to save.
             common.seed_torch(args.seed, "dropout", step, dist.get_rank())
@@ -110,7 +110,7 @@ def main() -> None:
                 optimizer.step()  # the same step on every rank, so the weights stay the same
                 optimizer.zero_grad()
 
-            remember_losses(data, batch, logits, args)  # to spend later steps on the hard images
+            remember_losses(data, indices, logits, args)  # later batches favour the hard images
             meter.add(len(labels), loss=loss, **common.classification_sums(logits, labels))
             if evaluation_due or (args.print_freq and step % args.print_freq == 0):
                 run.report("train", step, meter.means() | {"lr": lr})
@@ -142,7 +142,7 @@ def evaluate(
 ) -> Record | None:
     """Count every image once, or return None if told to stop.
 
-    This takes the bare model. DDP's forward waits for all ranks, and a share may be empty.
+    This takes the bare model: DDP's forward sends buffers to all ranks, and a share may be empty.
     """
     for buffer in model.buffers():  # each rank has its own BatchNorm statistics; rank 0's are saved
         dist.broadcast(buffer, src=0)
@@ -157,7 +157,7 @@ def evaluate(
             logits = model(images)
             predictions.add(chosen, logits, labels)
             sums = common.classification_sums(logits, labels)
-            if args.tta:
+            if args.tta:  # test-time augmentation
                 both_views = logits + model(images.flip(3))
                 sums["top1_tta"] = common.classification_sums(both_views, labels)["top1"]
             meter.add(len(labels), loss=F.cross_entropy(logits, labels, reduction="sum"), **sums)
@@ -176,9 +176,9 @@ def join_ranks(args: Flags) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         if int(os.getenv("LOCAL_WORLD_SIZE", "1")) <= gpus and dist.is_nccl_available():
-            backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
+            backend = "cpu:gloo,cuda:nccl"  # NCCL carries GPU tensors, if no ranks share a GPU
     common.choose_kernels(args.deterministic)
-    store, rank, world_size = common.rendezvous()
+    store, rank, world_size = common.rendezvous()  # where ranks swap addresses, from torchrun
     limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
@@ -188,10 +188,10 @@ def join_ranks(args: Flags) -> torch.device:
 
 def wrap_in_ddp(model: nn.Module, example: Tensor, args: Flags) -> Any:
     """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
-    keep_freed_memory()
+    keep_freed_memory()  # a speed-up for CPUs
     ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # It regroups gradients after its first backward pass, which changes how sums round.
-    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    # DDP sends gradients in buckets, and repacks those after its first backward pass. That changes
+    # how sums round, so get it over with here, or a resumed run would not give the same bits.
     ddp_model.eval()(example).sum().backward()
     ddp_model.train().zero_grad()
     return torch.compile(ddp_model, dynamic=False) if args.compile else ddp_model
@@ -201,7 +201,7 @@ def choose_precision(args: Flags, device: torch.device) -> torch.dtype:
     """Use bf16 only where the hardware has it: emulated, it is far slower than fp32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:  # --sync_bn is for one loss curve on any number of ranks, which bf16 would blur
+    else:  # --sync_bn gives one curve on any number of ranks, but only with fp32's digits
         native = torch.cpu._is_avx512_bf16_supported() and not args.sync_bn
     return torch.bfloat16 if common.broadcast(native) else torch.float32  # nodes may differ
 
@@ -414,13 +414,17 @@ def my_share_of_batch(data: Data, step: int, progress: float, args: Flags) -> tu
     if not args.no_flip:
         images = torch.where(flips[chosen].view(-1, 1, 1, 1), images.flip(3), images)
     images = data.normalise(images)
-
-    stages = zip(args.start_scale, (0.25, 0.65), strict=False)
-    scale = next((scale for scale, end in stages if progress < end), 1)
-    size = max(16, round(args.image_size * scale))
-    if size < args.image_size:  # at first, small images teach as much for less
+    if (size := size_at(progress, args)) < args.image_size:
         images = F.interpolate(images, size, mode="bilinear", antialias=True)
     return batch, images, data.train.labels[chosen]
+
+
+def size_at(progress: float, args: Flags) -> int:
+    """At first, small images teach as much for less."""
+    for scale, until in zip(args.start_scale, (0.25, 0.65), strict=False):
+        if progress < until:
+            return max(16, round(args.image_size * scale))
+    return args.image_size
 
 
 def mostly_hardest(drawn: Tensor, losses: Tensor, count: int) -> Tensor:
@@ -470,6 +474,7 @@ RECIPES: dict[str, tuple[Any, Any, Any]] = {  # a flag's default in each of thos
 def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "data_root device compile print_freq eval_every tta keep_every"  # to change on a resume
     parser = common.FlagParser(__doc__, named_after="dataset model log_tag", free=free)
+    parser.from_weights, parser.to_score = {"model", "width", "image_size"}, {"dataset"}
     parser.to_save_memory = "lower --batch_size, --image_size or --width"
     count, amount = number(int, 1), number(float, 0)
 
@@ -604,7 +609,7 @@ class Data:
         if together:  # hand each share to the other ranks
             for rank, part in enumerate(images.tensor_split(dist.get_world_size())):
                 dist.broadcast(part, src=rank)
-        labels = torch.tensor([label for _, label in samples], device=self.device)
+        labels = torch.tensor([samples[row][1] for row in rows.tolist()], device=self.device)
         return Split(images.to(self.device).permute(0, 3, 1, 2), labels)
 
     def for_evaluation(self, rows: Tensor) -> Split:
@@ -921,21 +926,17 @@ class GlooSyncBatchNorm(_BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
-        count = SumOverRanks.apply(torch.tensor(x[:, 0].numel()))
-
-        def average(values: Tensor) -> Tensor:
-            sums = values.sum([0, *range(1, x.ndim - 1)], dtype=torch.float64)
-            return (SumOverRanks.apply(sums) / count).float()
-
         x = x.movedim(1, -1)  # with the channels last, their statistics broadcast
-        mean = average(x)
-        variance = average((x - mean).square())
+        values = x.flatten(0, -2).double()  # fp32 would lose a small variance beside a large mean
+        sums = [torch.ones_like(values).sum(0), values.sum(0), values.square().sum(0)]
+        count, total, squares = SumOverRanks.apply(torch.stack(sums))
+        mean, variance = (total / count).float(), (squares / count - (total / count) ** 2).float()
         if self.track_running_stats:
             running_mean, running_var, batches_seen = self.buffers()
             batches_seen += 1
             momentum = self.momentum or 1 / int(batches_seen)
             running_mean.lerp_(mean.detach(), momentum)
-            running_var.lerp_(variance.detach() * count / (count - 1), momentum)
+            running_var.lerp_(variance.detach() * (count / (count - 1)).float(), momentum)
         x = (x - mean) * (variance + self.eps).rsqrt()
         return (x * self.weight + self.bias if self.affine else x).movedim(-1, 1)
 

@@ -4,8 +4,8 @@
     torchrun --nproc_per_node 2 train_std.py --episodes 64 --online
     torchrun --nproc_per_node 2 train_std.py --dataset my_tasks.npz
 
-The standard-learning baseline trains a fresh network on an episode's training examples and
-scores it on the episode's test examples. This file reports the mean over many episodes.
+An episode is a small problem with its own training and test examples. Meta-learners are compared
+with standard ("std") learning, which trains a fresh network on each. This reports its mean loss.
 
 torchrun starts this file once for each process, or rank. Episodes are independent, so the cheapest
 way to use many ranks is to give each its own: no gradient ever travels. A rank stacks its small
@@ -60,9 +60,9 @@ def main() -> None:
     episodes = (all_episodes if splits_batches(args) else common.share(all_episodes)).tolist()
     data = default_collate([make_episode(source, episode, args) for episode in episodes])
     data = {name: values.to(device) for name, values in data.items()}
-    model = ddp_model = build_model(episodes, widths, args).to(device)
+    model = ddp_model = build_model(episodes, widths, args).to(device)  # mostly, no DDP is needed
     if splits_batches(args):
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)  # statistics of the whole batch
         ddp_model = wrap_in_ddp(model, data["x_train"][:, :1])
     optimizer, scheduler = build_optimizer(model, args, run.checkpoint.get("step", 0))
 
@@ -85,7 +85,7 @@ def main() -> None:
     stream = batches(episodes, done, device, args)
     each_episode = torch.arange(len(episodes), device=device)[:, None]
 
-    # The first turn trains nothing. It is there for an evaluation that is due before any step.
+    # The first iteration trains nothing: it repeats an evaluation that a kill cut short.
     for step in range(done, args.steps + 1):
         evaluation_due = step > 0 and (step % args.eval_every == 0 or step == args.steps)
 
@@ -93,7 +93,8 @@ def main() -> None:
             batch = next(stream)  # example indices, of shape (batch, episodes)
             indices = (common.share(batch) if splits_batches(args) else batch).T
             x, y = data["x_train"][each_episode, indices], data["y_train"][each_episode, indices]
-            losses = F.mse_loss(ddp_model(x), y, reduction="none").mean(2).sum(1)  # one an episode
+            squares = F.mse_loss(ddp_model(x), y, reduction="none")  # (episodes, batch, outputs)
+            losses = squares.mean(2).sum(1)
             # Summed over episodes, each model gets the gradient that it would get alone.
             # Under DDP, backward() adds gradients up over the ranks, and divides by their number.
             # Undoing that division leaves the whole batch's mean, even with uneven shares.
@@ -115,7 +116,7 @@ def main() -> None:
             if step == args.steps:
                 return run.finish()
 
-        # A rank that stopped alone would leave the others waiting in a collective, so they vote.
+        # A rank that stopped alone would leave the others waiting for its sums, so they vote.
         stop = vote.stop_due() or step - done == args.stop_after
         if stop or vote.save_due():  # also every two minutes, in case of a kill with no warning
             run.save(step, state)
@@ -172,9 +173,9 @@ def join_ranks(args: Flags) -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
         if int(os.getenv("LOCAL_WORLD_SIZE", "1")) <= gpus and dist.is_nccl_available():
-            backend = "cpu:gloo,cuda:nccl"  # NCCL needs a GPU for each rank
+            backend = "cpu:gloo,cuda:nccl"  # NCCL carries GPU tensors, if no ranks share a GPU
     common.choose_kernels(args.deterministic)
-    store, rank, world_size = common.rendezvous()
+    store, rank, world_size = common.rendezvous()  # where ranks swap addresses, from torchrun
     limit = timedelta(minutes=10)  # on waiting for a rank that hangs; the default is half an hour
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     if args.device == "cuda" and not gpus:
@@ -185,8 +186,8 @@ def join_ranks(args: Flags) -> torch.device:
 def wrap_in_ddp(model: nn.Module, example: Tensor) -> Any:
     """DDP copies rank 0's weights to all ranks now, and averages gradients in each backward()."""
     ddp_model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    # It regroups gradients after its first backward pass, which changes how sums round.
-    # Getting that over with here gives a resumed run the same bits as an unbroken one.
+    # DDP sends gradients in buckets, and repacks those after its first backward pass. That changes
+    # how sums round, so get it over with here, or a resumed run would not give the same bits.
     ddp_model.eval()(example).sum().backward()
     ddp_model.train().zero_grad()
     return ddp_model
@@ -205,7 +206,7 @@ class AllEpisodes:
         common.load_state(self.stacked, self.select(state))
 
     def select(self, state: Any) -> Any:
-        """Cut this rank's episodes out of a checkpoint's state."""
+        """Cut this rank's episodes out of a checkpoint, which joins all along the first axis."""
         if isinstance(state, dict):
             return {name: self.select(value) for name, value in state.items()}
         if state.ndim == 0:
@@ -335,7 +336,7 @@ def make_episode(source: Sines | Examples, episode: int, args: Flags) -> Record:
         x_std = np.where(np.ptp(x_train, axis=0) > 0, x_train.std(0), 1)
         y_std = (y_train - y_mean).std() or 1.0  # one scale for all outputs keeps the loss's shape
     # An input that mostly has one value in training can lie hundreds of deviations out in a test.
-    near_constant = np.ptp(np.quantile(x_train, [0.1, 0.9], axis=0), axis=0) < 0.1 * x_std
+    near_constant = np.mean(x_train == np.median(x_train, axis=0), axis=0) >= 0.7
     limit = np.where(near_constant, 5, np.inf)
     return {
         "x_train": np.float32(((x_train - x_mean) / x_std).clip(-limit, limit)),

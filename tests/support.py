@@ -1,6 +1,7 @@
 """Launching the recipes, and reading what they leave behind."""
 
 import contextlib
+import csv
 import importlib
 import json
 import multiprocessing
@@ -158,6 +159,11 @@ def losses(out):
 
 def result(out):
     return json.loads(Path(out, "result.json").read_text())
+
+
+def predictions(out):
+    with Path(out, "predictions.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def checkpoint(out, name="last.pt"):

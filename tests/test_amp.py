@@ -221,3 +221,10 @@ def test_accumulation_exchanges_gradients_once_a_step(small, monkeypatch):
     monkeypatch.setattr(train_amp, "wrap_in_ddp", wrap_and_count)
     call("amp", *small("amp"), "--accum", 3, "--stop_after", 2)
     assert sum(exchanges) == 2
+
+
+@pytest.mark.parametrize("size", [16, 72])
+def test_no_flip_keeps_left_and_right(size):
+    pixels = np.uint8(np.broadcast_to(np.arange(0, 256, 2)[:, None], (128, 128, 3)))
+    images, _ = batches_of([(pixels, 0)] * 50, size, "--no_flip")[0, range(50)]
+    assert (images[..., size // 4] < images[..., -size // 4]).all()

@@ -12,7 +12,8 @@ import torchvision
 from support import ROOT, call, checkpoint, parse, write_images
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES.remove(ROOT / "docs/changelog.md")  # it needs an older run, as in test_run_directory.py
+PAGES.remove(ROOT / "docs/changelog.md")  # it needs an older run, as in test_format1.py
+PAGES.remove(ROOT / "docs/first-changes.md")  # test_first_changes.py has it
 
 
 def blocks(page):
@@ -25,6 +26,7 @@ def stand_ins(monkeypatch, tmp_path):
     """Provide the files that the manual assumes, and small local data in place of downloads."""
     write_images("my_photos", {"cat": 9, "dog": 9})
     shutil.copy("my_photos/cat/000.png", "photo.jpg")
+    shutil.copytree("my_photos/dog", "new_photos")
     weights = Path("hub/checkpoints", Path(torchvision.models.ResNet18_Weights.DEFAULT.url).name)
     weights.parent.mkdir(parents=True)
     torch.save(torchvision.models.resnet18().state_dict(), weights)

@@ -9,6 +9,8 @@ import pytest
 from PIL import Image
 from support import assert_same_bits, call, checkpoint, launch, one_rank, result, write_images
 
+import common
+
 GREY = np.kron([[40, 90], [160, 220]], np.ones((8, 12))).astype(np.uint8)
 
 
@@ -128,3 +130,52 @@ def test_a_set_too_large_to_hold_points_to_train_amp(refusal):
         for index in range(5200):
             Path("set", name, f"{index}.jpg").touch()  # refused before any is opened
     assert "train_amp.py" in refusal("scratch", "--dataset", "set", "--image_size", 512)
+
+
+def noisy_jpeg(name, **options):
+    pixels = np.random.default_rng(0).integers(256, size=(64, 96, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(name, **options)
+    return Path(name).read_bytes()
+
+
+def test_a_bad_exif_tag_does_not_stop_the_rotation(module):
+    rotation, text_for_a_number = b"\1\x12\0\3\0\0\0\1\0\6\0\0", b"\1\x1a\0\2\0\0\0\00372\0\0"
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\2" + rotation + text_for_a_number + bytes(4)
+    noisy_jpeg("phone.jpg", exif=exif)
+    assert module.open_image("phone.jpg", 99).size == (64, 96)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("size", [16, 99])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(module, progressive, size):
+    data = noisy_jpeg("whole.jpg", progressive=progressive)
+    Path("unmarked.jpg").write_bytes(data[:-2])
+    np.testing.assert_array_equal(
+        *(module.open_image(f"{n}.jpg", size) for n in ("whole", "unmarked"))
+    )
+    Path("half.jpg").write_bytes(data[: len(data) // 2])
+    with pytest.raises(common.UserError, match="half.jpg.*truncated"):
+        module.open_image("half.jpg", size)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("float.tif", np.float32(GREY / 255)),
+        ("twelve.png", GREY.astype(np.uint16) * 16),
+        ("signed.tif", GREY.astype(np.int32) * 200 - 9000),
+    ],
+)
+def test_levels_that_would_be_lost_are_refused(module, name, pixels):
+    Image.fromarray(pixels).save(name)
+    with pytest.raises(common.UserError, match="scale the whole set to 8"):
+        module.open_image(name, 32)
+
+
+def test_all_unreadable_files_are_named_at_once(classifier, small, photos, refusal):
+    shutil.copytree(photos, "set")
+    names = ["train/ant/empty.jpg", "train/cat/empty.jpg", "val/bee/empty.png"]
+    for name in names:
+        Path("set", name).touch()
+    message = refusal(classifier, *small(classifier), "--dataset", "set")
+    assert all(name in message for name in names)

@@ -164,3 +164,27 @@ def test_a_batch_too_small_for_the_ranks_is_refused_in_the_summary(recipe, small
 def test_batch_norm_on_a_split_batch_is_refused_on_cpus(small):
     output = launch("std", *small("std"), "--episodes", 1, "--norm", "batch", succeeds=False)
     assert "use --episodes 2 or more" in output
+
+
+def test_shares_too_small_for_batch_norm_are_synchronised(small):
+    flags = [*small("scratch"), "--batch_size", 4, "--epochs", 1, "--skip_easy", 0]
+    patch = "torch.cpu._is_avx512_bf16_supported = lambda: False"  # so that the curves compare
+    call("scratch", *flags, "--sync_bn", "--out", "whole")
+    launch("scratch", *flags, "--out", "shared", patch=patch)
+    assert losses("shared")[:2] == pytest.approx(losses("whole")[:2], abs=2e-3)
+
+
+def test_train_amp_refuses_such_shares_on_cpus_unless_the_maps_are_large(small):
+    flags = [*small("amp"), "--batch_size", 4, "--stop_after", 1]
+    assert "raise --batch_size to 8" in launch("amp", *flags, succeeds=False)
+    launch("amp", *flags, "--image_size", 128)
+    launch("amp", *flags, "--freeze_bn")
+
+
+def test_accuracy_does_not_depend_on_the_ranks_while_easy_images_are_skipped():
+    flags = ["--width", 48, "--image_size", 16, "--batch_size", 150, "--epochs", 10]
+    for ranks in (1, 3):
+        launch("scratch", *flags, "--out", ranks, ranks=ranks)
+        assert checkpoint(str(ranks))["losses"].max() < 99  # every image was seen
+    assert min(result("1")["top1"], result("3")["top1"]) >= 90
+    assert result("1")["top1"] == pytest.approx(result("3")["top1"], abs=4)

@@ -12,7 +12,7 @@ from support import (
     call,
     checkpoint,
     contents,
-    launch_cold,
+    launch,
     result,
     rows,
     write_images,
@@ -149,14 +149,34 @@ def test_keep_best_deletes_only_its_own_files(small):
     assert {path.name for path in Path("run").glob("best_*")} == names | {"best_00.00_step1.pt"}
 
 
-def test_a_resume_with_changed_code_keeps_both_versions(small, tmp_path):
+def test_edited_code_continues_a_run_only_when_told_to(small, tmp_path):
     script = Path(shutil.copy(ROOT / "train_std.py", tmp_path / "mine.py"))
     first = script.read_text()
-    launch_cold(str(script), *small("std"), "--out", "run", "--stop_after", 1, ranks=None)
-    script.write_text(first + "# changed\n")
-    launch_cold(str(script), *small("std"), "--out", "run", ranks=None)
-    kept = {path.read_text() for path in Path("run/code").glob("mine*.py")}
-    assert kept == {first, first + "# changed\n"}
+    launch(str(script), *small("std"), "--stop_after", 1, ranks=1)
+    (old,) = Path("runs").iterdir()
+    script.write_text(first.replace("nn.ReLU", "nn.SiLU"))
+    assert f"add --out {old}" in launch(str(script), *small("std"), ranks=1)
+    assert checkpoint(old)["step"] == 1
+    launch(str(script), *small("std"), "--out", old, ranks=1)
+    assert {path.read_text() for path in old.glob("code/mine*.py")} == {first, script.read_text()}
+
+
+def test_an_edited_module_beside_the_recipe_counts_too(small, tmp_path):
+    script = Path(shutil.copy(ROOT / "train_std.py", tmp_path / "mine.py"))
+    patch = f"sys.path.insert(0, {str(tmp_path)!r}); import layers"
+    for width, runs in [(1, 1), (1, 1), (22, 2)]:
+        Path("layers.py").write_text(f"WIDTH = {width}")
+        launch(str(script), *small("std"), "--stop_after", 1, patch=patch, ranks=1)
+        assert len(list(Path("runs").iterdir())) == runs
+
+
+def test_a_flag_that_is_left_out_takes_the_stored_value(recipe, small):
+    flags = [*small(recipe), "--seed", 3, "--lr", 0.01]
+    call(recipe, *flags, "--out", "unbroken")
+    call(recipe, *flags, "--out", "resumed", "--stop_after", 5)
+    reports = ["-p", 3, "--eval_every", 4 if recipe == "std" else 1, "--device", "cpu"]
+    call(recipe, *reports, "--out", "resumed")
+    assert_same_bits("unbroken", "resumed")
 
 
 def test_tensorboard_gets_the_curves(small):

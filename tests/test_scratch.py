@@ -165,3 +165,45 @@ torch.compile = functools.partial(torch.compile, backend=eager)"""
     assert output.count("a compiled graph ran") >= 2 * 12
     expected = checkpoint(unbroken(classifier))["model"]
     torch.testing.assert_close(checkpoint("run")["model"], expected)
+
+
+@pytest.mark.parametrize("size", range(2, 9))
+def test_winograd_in_bf16_is_about_as_exact_as_the_plain_kernel(size):
+    torch.manual_seed(size)
+    conv = train_scratch.conv3x3(64, 16)
+    x, gradient = torch.randn(4, 64, size, size, requires_grad=True), torch.randn(4, 16, size, size)
+
+    def both_passes(bf16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            output = conv(x).float()
+        return output, *torch.autograd.grad(output, [x, conv.weight], gradient)
+
+    exact, plain = both_passes(bf16=False), both_passes(bf16=True)
+    train_scratch.use_winograd(conv)
+    for found, expected, kernel in zip(both_passes(bf16=True), exact, plain, strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+        assert not torch.equal(found, kernel)
+
+
+def test_a_batch_is_the_hardest_images_and_some_others_in_the_order_drawn():
+    rng = np.random.default_rng(0)
+    for count, extra in rng.integers([4, 0], [60, 60], (100, 2)).tolist():
+        drawn, losses = torch.tensor(rng.permutation(200))[: count + extra], torch.randn(200)
+        batch = train_scratch.mostly_hardest(drawn, losses, count).tolist()
+        hardest = sorted(drawn.tolist(), key=lambda image: -losses[image])[: count * 3 // 4]
+        others = [image for image in drawn.tolist() if image not in hardest]
+        kept = {*hardest, *others[: count - len(hardest)]}
+        assert batch == [image for image in drawn.tolist() if image in kept]
+
+
+@pytest.mark.parametrize(("name", "cuts"), [("scratch", [6, 8, 9]), ("amp", [5, 9])])
+@pytest.mark.parametrize("format_1", [False, True])
+def test_default_milestones_follow_the_epochs(name, cuts, format_1, small):
+    flags = [*small(name), "--scheduler", "multistep", "--batch_size", 60, "--lr", 0.01]
+    call(name, *flags, "--epochs", 200, "--stop_after", 1, "--out", "long")
+    if format_1:  # which wrote them into args.txt
+        with open("long/args.txt", "a") as file:
+            print("--lr_decay_milestones", "15,25" if name == "amp" else "120,150,180", file=file)
+    call(name, "@long/args.txt", "--epochs", 10, "-p", 1, "--eval_every", 10, "--out", "short")
+    expected = [0.01 * 0.1 ** sum(epoch >= cut for cut in cuts) for epoch in range(10)]
+    assert [row["lr"] for row in rows("short", "train")] == pytest.approx(expected)

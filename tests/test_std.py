@@ -150,3 +150,27 @@ def test_a_file_that_is_no_npz_is_named(refusal):
     Path("text.npz").write_text("x,y,task")
     for name in ("one.npy", "text.npz", "missing.npz"):
         assert name in refusal("std", "--dataset", name)
+    assert "np.savez" in refusal("std", "--dataset", "text.npz")
+
+
+def test_a_heavy_tail_is_not_clipped():
+    x = np.random.default_rng(0).lognormal(0, 1.5, (2000, 1))
+    np.savez("set.npz", x=x, y=x, task=np.arange(2000) % 10)
+    call("std", "--dataset", "set.npz", "--out", "run")
+    assert result("run")["loss"] < 0.01
+
+
+def test_a_near_constant_input_cannot_blow_up_a_test():
+    x = np.zeros((200, 1))
+    x[::20], x[10::20] = 1e-3, 255  # with luck, training sees only the small ones
+    np.savez("set.npz", x=x, y=x, task=np.arange(200) // 20)
+    args = parse("std", "--dataset", "set.npz", "--tasks", 1)
+    episodes = [train_std.make_episode(train_std.Examples(args), n, args) for n in range(20)]
+    assert max(abs(episode["x_test"]).max() for episode in episodes) == 5
+
+
+def test_the_baseline_is_the_loss_of_predicting_the_training_mean(small, unbroken):
+    args = parse("std", *small("std"))
+    episodes = [train_std.make_episode(train_std.Sines(), n, args) for n in range(5)]
+    errors = [(episode["y_test"] - episode["y_train"].mean(0)) ** 2 for episode in episodes]
+    assert result(unbroken("std"))["baseline_loss"] == pytest.approx(np.mean(errors))

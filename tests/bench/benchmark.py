@@ -1,13 +1,14 @@
 """Run the recipes and their baselines in turn, and print the ratios.
 
-    python tests/bench/benchmark.py CIFAR_FOLDER [--quick] [--only sine pipeline]
+    python tests/bench/benchmark.py CIFAR_FOLDER [--photos FOLDER] [--quick] [--only sine pipeline]
 
-The folder has CIFAR-10 as train/ and test/. It uses 2 ranks on CPUs, or 1 if there is a GPU.
-Memory is the peak of the largest process. Run nothing else meanwhile.
+CIFAR_FOLDER has train/ and test/; the photos have train/ and val/. It uses 2 ranks on CPUs, or 1
+if there is a GPU. Memory is the peak of the largest process. Run nothing else meanwhile.
 """
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -23,7 +24,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 GPU = torch.cuda.is_available()
 RANKS = 1 if GPU else 2
-SHORT_RECIPE = ["--width", 120, "--epochs", 3, "--shift", 0, "--eval_every", 3]
+SHORT_RECIPE = "--width 120 --epochs 5 --batch_size 250 --lr 0.07 --shift 1".split()
 
 
 def measure(script, *flags, ranks=RANKS):
@@ -45,15 +46,15 @@ def measure(script, *flags, ranks=RANKS):
     return found | json.loads(next((line for line in lines if line.startswith('{"')), "{}"))
 
 
-def ours(recipe, *flags, to_the_end=True, ranks=RANKS):
+def ours(recipe, *flags, to_the_end=True, ranks=RANKS, root=ROOT):
     out = Path(tempfile.mkdtemp(prefix=f"{recipe}_", dir=args.runs))
-    scripts = [HERE / "timed.py"] * to_the_end + [ROOT / f"train_{recipe}.py"]
-    found = measure(*scripts, *flags, "--out", out, ranks=ranks)
+    scripts = [HERE / "timed.py"] * (to_the_end and root == ROOT) + [root / f"train_{recipe}.py"]
+    found = measure(*scripts, *flags, "--out", out, ranks=ranks) | {"out": out}
     if to_the_end:
         return found | json.loads((out / "result.json").read_text())
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     speeds = [row["examples_per_second"] for row in rows[1:]]  # the first row is warm-up
-    return found | {"speed": statistics.harmonic_mean(speeds), "speeds": speeds}
+    return found | {"speed": statistics.harmonic_mean(speeds)}
 
 
 def show(name, run, detail):
@@ -67,6 +68,7 @@ def accuracy():
     records = {name: measure(HERE / "record.py", name, ranks=None) for name in precisions}
     for precision, record in records.items():
         show(f"the record, {precision}", record, f"trains in {record['training_seconds']:.1f} s")
+    print(f"  the record takes {record['petaflops']:.3f} PFLOP")
     recipes = [("short recipe", SHORT_RECIPE), ("default flags", [])]
     for name, flags in recipes[:1] if args.quick else recipes:
         runs = []
@@ -74,6 +76,8 @@ def accuracy():
             runs.append(ours("scratch", "--dataset", args.data, *flags, "--seed", seed))
             show(f"{name}, seed {seed}", runs[-1], f"top-1 {runs[-1]['top1']:.2f}")
         mean = {key: statistics.mean(r[key] for r in runs) for key in ("top1", "wall", "seconds")}
+        flops = measure(HERE / "flops.py", runs[0]["out"], ranks=None)
+        print(f"  {name} takes {flops['petaflops']:.3f} PFLOP, if its convolutions are plain")
         for precision, record in records.items():
             seconds = record["training_seconds"]
             whole = (record["wall"] if GPU else seconds) / mean["wall"]  # a CPU runs a few steps
@@ -137,22 +141,80 @@ def sine():
 
 
 def scaling():
-    """The default schedule pressed into an epoch: 25 steps on small images, then full size."""
+    """The default schedule pressed into an epoch, but for its last step and the evaluation."""
     flags = ["--dataset", args.data, "--epochs", 1, "-p", 5]
-    flags += ["--stop_after", 30 if args.quick else 85]  # after warm-up, a quarter are small
+    flags += ["--stop_after", 30 if args.quick else 99]
     one, two = (ours("scratch", *flags, to_the_end=False, ranks=ranks) for ranks in (1, 2))
     show("1 rank", one, f"{one['speed']:.0f} images/s")
     show("2 ranks", two, f"{two['speed']:.0f} images/s")
     steady, whole = two["speed"] / one["speed"], one["wall"] / two["wall"]
     print(f"=> 2 ranks against 1: {steady:.2f}x steady, {whole:.2f}x whole process")
-    small = [statistics.harmonic_mean(run["speeds"][:4]) for run in (one, two)]
-    print(f"=> on the small images alone: {small[1] / small[0]:.2f}x steady")
+
+
+def link_images(folder, count, classes):
+    """Fill class folders with hard links to the training images."""
+    images = itertools.cycle(sorted(Path(args.data).glob("train/*/*")))
+    for label in range(classes):
+        (folder / str(label)).mkdir(parents=True)
+        for index, image in zip(range(count // classes), images, strict=False):
+            os.link(image, folder / str(label) / f"{index}{image.suffix}")
+
+
+def listing():
+    """From command to first step, on a folder with a val/, and on one with a tenth held out."""
+    flags = ["--model", "squeezenet1_1", "--image_size", 32, "--stop_after", 2, "-p", 1]
+    for count in (60_000, 600_000):
+        with tempfile.TemporaryDirectory(dir=args.runs) as folder:
+            link_images(Path(folder, "train"), count, 100)
+            link_images(Path(folder, "val"), 1000, 100)
+            for name, dataset in [("split", folder), ("held out", Path(folder, "train"))]:
+                runs = {root: [] for root in (ROOT, *args.against)}
+                for _, root in itertools.product(range(3), runs):
+                    options = {"to_the_end": False, "root": root}
+                    runs[root].append(ours("amp", *flags, "--dataset", dataset, **options))
+                for root, found in runs.items():
+                    show(f"{count} files, {name}", min(found, key=lambda r: r["wall"]), root.name)
+
+
+def fine_tuning():
+    if not args.photos:
+        return print("fine-tuning needs --photos")
+    runs = {"tutorial": [], "train_amp.py": []}
+    for seed in range(1 if args.quick else 3):
+        runs["tutorial"].append(measure(HERE / "tutorial.py", args.photos, seed, ranks=None))
+        flags = ["--dataset", args.photos, "--pretrained", "--seed", seed]
+        runs["train_amp.py"].append(ours("amp", *flags))
+        for name, found in runs.items():
+            show(f"{name}, seed {seed}", found[-1], f"top-1 {found[-1]['top1']:.2f}")
+    top1, wall = ([statistics.mean(r[k] for r in runs[n]) for n in runs] for k in ("top1", "wall"))
+    print(f"=> fine-tuning: {top1[1]:.2f}% against {top1[0]:.2f}%, at {wall[0] / wall[1]:.2f}x")
+    frozen = ours("amp", *flags, "--freeze_backbone")
+    show("--freeze_backbone", frozen, f"top-1 {frozen['top1']:.2f}")
+
+
+def labelling():
+    flags = ["--dataset", args.data, "--image_size", 32, "--stop_after", 2, "-p", 1]
+    for recipe, model in [("amp", ["--model", "resnet18"]), ("scratch", ["--width", 120])]:
+        weights = ours(recipe, *flags, *model, to_the_end=False)["out"] / "last.pt"
+        for count in (6000, 60_000):
+            with tempfile.TemporaryDirectory(dir=args.runs) as folder:
+                link_images(Path(folder), count, 1)
+                run = ours(recipe, "--eval_only", "--weights", weights, "--dataset", f"{folder}/0")
+                plain = measure(HERE / "label_loop.py", recipe, weights, folder, ranks=None)
+            show(f"{recipe}, {count} images", run, "")
+            show("a plain loop", plain, "")
+            print(f"=> labelling {count} images: {plain['wall'] / run['wall']:.2f}x")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sine, pipeline, scaling, wrn, resnet, accuracy)}
+    order = (sine, pipeline, scaling, wrn, resnet, listing, labelling, fine_tuning, accuracy)
+    parts = {part.__name__: part for part in order}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=os.path.abspath, help="folder with train/ and test/")
+    parser.add_argument("--photos", type=os.path.abspath, help="folder to fine-tune on")
+    parser.add_argument(
+        "--against", nargs="*", type=Path, default=[], help="checkouts, for listing"
+    )
     parser.add_argument("--quick", action="store_true", help="leave out the long runs")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="parts to run")
     parser.add_argument("--runs", type=Path, default="runs/benchmark", help="for run directories")

@@ -12,6 +12,7 @@ import time
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 STEPS, BATCH = 200, 2000
 
@@ -49,7 +50,11 @@ def main():
         return (time.perf_counter() - began) / steps
 
     train(5 if gpu else 1)
-    print(json.dumps({"training_seconds": STEPS * train(STEPS if gpu else 3)}))
+    seconds = STEPS * train(STEPS if gpu else 3)
+    with FlopCounterMode(display=False) as counter:
+        build()(torch.zeros(2, 3, 32, 32)).sum().backward()
+    petaflops = counter.get_total_flops() / 2 * BATCH * STEPS / 1e15
+    print(json.dumps({"training_seconds": seconds, "petaflops": petaflops}))
 
 
 if __name__ == "__main__":
