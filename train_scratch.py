@@ -407,7 +407,7 @@ def my_share_of_batch(data: Data, step: int, progress: float, args: Flags) -> tu
     chosen = common.share(batch)
 
     # To shift an image, pad it with its reflection, and take one of all the crops of its size.
-    padded = F.pad(data.train.images[chosen], [args.shift] * 4, mode="reflect")
+    padded = F.pad(data.train.images[chosen].contiguous(), [args.shift] * 4, mode="reflect")
     crops = padded.unfold(2, args.image_size, 1).unfold(3, args.image_size, 1)
     tops, lefts = corners[chosen].T
     images = crops[torch.arange(len(chosen), device=chosen.device), :, tops, lefts]

@@ -24,7 +24,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 GPU = torch.cuda.is_available()
 RANKS = 1 if GPU else 2
-SHORT_RECIPE = "--width 120 --epochs 5 --batch_size 250 --lr 0.07 --shift 1".split()
+SHORT_RECIPE = "--width 120 --epochs 5 --batch_size 250 --label_smoothing 0.1 --shift 1".split()
+SHORT_RECIPE += ["--eval_every", "5"]
 
 
 def measure(script, *flags, ranks=RANKS):
@@ -63,26 +64,32 @@ def show(name, run, detail):
     print(f"  {name:<26}{run['wall']:7.1f} s {run['gigabytes']:5.2f} GB  {detail}", flush=True)
 
 
-def accuracy():
+def fastest_precision():
+    """Return the precision in which the record is fastest."""
     precisions = ["fp16"] if GPU else ["fp32", *["bf16"] * torch.cpu._is_avx512_bf16_supported()]
     records = {name: measure(HERE / "record.py", name, ranks=None) for name in precisions}
-    for precision, record in records.items():
-        show(f"the record, {precision}", record, f"trains in {record['training_seconds']:.1f} s")
-    print(f"  the record takes {record['petaflops']:.3f} PFLOP")
+    for name, record in records.items():
+        detail = f"trains in {record['training_seconds']:.1f} s, {record['petaflops']:.3f} PFLOP"
+        show(f"the record, {name}", record, detail)
+    return min(records, key=lambda name: records[name]["training_seconds"])
+
+
+def accuracy():
+    precision = fastest_precision()
     recipes = [("short recipe", SHORT_RECIPE), ("default flags", [])]
     for name, flags in recipes[:1] if args.quick else recipes:
-        runs = []
+        # A shared host's speed drifts, so the record is timed before and after every run.
+        runs, records = [], [measure(HERE / "record.py", precision, ranks=None)]
         for seed in range(1 if args.quick else 3):
             runs.append(ours("scratch", "--dataset", args.data, *flags, "--seed", seed))
+            records.append(measure(HERE / "record.py", precision, ranks=None))
             show(f"{name}, seed {seed}", runs[-1], f"top-1 {runs[-1]['top1']:.2f}")
-        mean = {key: statistics.mean(r[key] for r in runs) for key in ("top1", "wall", "seconds")}
-        flops = measure(HERE / "flops.py", runs[0]["out"], ranks=None)
-        print(f"  {name} takes {flops['petaflops']:.3f} PFLOP, if its convolutions are plain")
-        for precision, record in records.items():
-            seconds = record["training_seconds"]
-            whole = (record["wall"] if GPU else seconds) / mean["wall"]  # a CPU runs a few steps
-            ratios = f"{whole:.2f}x whole process, {seconds / mean['seconds']:.2f}x loop"
-            print(f"=> {name}: {mean['top1']:.2f}%; against the {precision} record, {ratios}")
+        mean = {key: statistics.mean(r[key] for r in runs) for key in ("top1", "wall")}
+        times = [round(r["wall"] if GPU else r["training_seconds"], 1) for r in records]
+        flops = measure(HERE / "flops.py", runs[0]["out"], ranks=None)["petaflops"]
+        print(f"  the record in {precision} meanwhile: {times} s")
+        ratio = f"{statistics.mean(times) / mean['wall']:.2f}x the record"
+        print(f"=> {name}: {mean['top1']:.2f}% in {mean['wall']:.0f} s, {flops:.3f} PFLOP, {ratio}")
 
 
 def fixed_model(recipe, model, batch_size, warmup, extras):
@@ -105,7 +112,7 @@ def fixed_model(recipe, model, batch_size, warmup, extras):
 
 
 def wrn():
-    fixed_model("scratch", "wrn16_1", 256, 8, [[]] if args.quick else [[], ["--compile"]])
+    fixed_model("scratch", "wrn16_1", 256, 8, [[], ["--compile"]] if GPU else [[]])
     if not args.quick:
         fixed_model("scratch", "wrn40_2", 256, 2, [[]])
 
@@ -194,7 +201,10 @@ def fine_tuning():
 
 def labelling():
     flags = ["--dataset", args.data, "--image_size", 32, "--stop_after", 2, "-p", 1]
-    for recipe, model in [("amp", ["--model", "resnet18"]), ("scratch", ["--width", 120])]:
+    for recipe, model in [
+        ("amp", ["--model", "shufflenet_v2_x0_5"]),
+        ("scratch", ["--width", 120]),
+    ]:
         weights = ours(recipe, *flags, *model, to_the_end=False)["out"] / "last.pt"
         for count in (6000, 60_000):
             with tempfile.TemporaryDirectory(dir=args.runs) as folder:

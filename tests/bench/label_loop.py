@@ -1,15 +1,13 @@
 """Label 32 px images in a plain loop on all cores: label_loop.py amp|scratch CHECKPOINT FOLDER"""
 
-import argparse
 import csv
 import os
 import sys
 
 import torch
 from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
+from torchvision import datasets, models, transforms
 
-import train_amp
 import train_scratch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,7 +19,7 @@ def main(recipe, checkpoint, folder):
     stored = torch.load(checkpoint, map_location="cpu", weights_only=True)
     classes = stored["classes"]
     if recipe == "amp":
-        model = train_amp.build_model(argparse.Namespace(model="resnet18"), len(classes), True)
+        model = models.shufflenet_v2_x0_5(num_classes=len(classes))
     else:
         width = stored["model"]["head.weight"].shape[1]
         model = train_scratch.FastNet(len(classes), width, torch.randn(9, 3, 8, 8))
