@@ -92,33 +92,35 @@ def accuracy():
         print(f"=> {name}: {mean['top1']:.2f}% in {mean['wall']:.0f} s, {flops:.3f} PFLOP, {ratio}")
 
 
-def fixed_model(recipe, model, batch_size, warmup, extras):
+def fixed_model(recipe, model, batch_size, warmup, rounds):
+    """All take turns, and each keeps its best round."""
     warmup = 20 if GPU else warmup
     steps = warmup * (3 if args.quick else 5)
     flags = ["--model", model, "--batch_size", batch_size]
     own = [*flags, "--dataset", args.data, "--image_size", 32, "-p", warmup, "--stop_after", steps]
     installed = [name for name in ("lightning", "accelerate") if importlib.util.find_spec(name)]
-    peers = []
-    for peer in ["plain", *installed]:
-        timing = ["--warmup", warmup, "--steps", steps]
-        peers.append(measure(HERE / "peers.py", peer, args.data, *flags, *timing))
-        show(f"{model}, {peer}", peers[-1], f"{peers[-1]['speed']:.1f} images/s")
-    for extra in extras:
-        run, name = ours(recipe, *own, *extra, to_the_end=False), " ".join([model, *extra])
-        show(name, run, f"{run['speed']:.1f} images/s")
-        steady = run["speed"] / max(peer["speed"] for peer in peers)
-        whole = min(peer["wall"] for peer in peers) / run["wall"]
-        print(f"=> {name}: {steady:.2f}x steady, {whole:.2f}x whole process of {steps} steps")
+    peers, runs = [], {"": [], "--compile": []} if GPU else {"": []}
+    for _ in range(1 if args.quick else rounds):
+        for peer in ["plain", *installed]:
+            timing = ["--warmup", warmup, "--steps", steps]
+            peers.append(measure(HERE / "peers.py", peer, args.data, *flags, *timing))
+            show(f"{model}, {peer}", peers[-1], f"{peers[-1]['speed']:.1f} images/s")
+        for extra, found in runs.items():
+            found.append(ours(recipe, *own, *extra.split(), to_the_end=False))
+            show(f"{model}, ours {extra}", found[-1], f"{found[-1]['speed']:.1f} images/s")
+    for extra, found in runs.items():
+        ratio = max(run["speed"] for run in found) / max(peer["speed"] for peer in peers)
+        print(f"=> {model} {extra}: {ratio:.2f}x the best peer")
 
 
 def wrn():
-    fixed_model("scratch", "wrn16_1", 256, 8, [[], ["--compile"]] if GPU else [[]])
+    fixed_model("scratch", "wrn16_1", 256, warmup=8, rounds=1)
     if not args.quick:
-        fixed_model("scratch", "wrn40_2", 256, 2, [[]])
+        fixed_model("scratch", "wrn40_2", 256, warmup=2, rounds=1)
 
 
 def resnet():
-    fixed_model("amp", "resnet18", 256 if GPU else 64, 4, [[], ["--compile"]] if GPU else [[]])
+    fixed_model("amp", "resnet18", 256 if GPU else 64, warmup=4, rounds=2)  # the margin is thin
 
 
 def pipeline():
