@@ -275,13 +275,12 @@ class FlagParser(argparse.ArgumentParser):
         self.named_after = named_after.split()
         super().__init__(description=summary, fromfile_prefix_chars="@", allow_abbrev=False)
         self.free = {"help", "out", "deterministic", "stop_after", "tensorboard", *free.split()}
-        self.typed: dict[tuple[str, str], str] = {}
+        self.typed: dict[tuple[str, str], str] = {}  # the text that each odd value came from
         self.given: set[str] = set()  # every spelling of the flags on the command line
         self.to_save_memory = "lower --batch_size"
-        # Left out, these take the values in the file of --weights; under --eval_only, these too.
-        self.from_weights: set[str] = set()
-        self.to_score: set[str] = set()
-        self.not_from_resume: set[str] = set()  # --resume brings all the others
+        self.from_weights: set[str] = set()  # flags whose values --weights brings
+        self.to_score: set[str] = set()  # more that it brings under --eval_only
+        self.not_from_resume: set[str] = set()  # --resume brings all but these
 
     def parse(self, stored: Iterable[str] = (), classifier: bool = False) -> Flags:
         """Add the run's own flags, and read the command line over `stored` lines of args.txt."""
@@ -298,7 +297,7 @@ class FlagParser(argparse.ArgumentParser):
             add("--eval_only", action="store_true", help="evaluate --weights or --resume, and stop")
             add("--log_tag", help="text for the name of a new run directory")
         FlagParser.latest = self
-        self.parse_args()
+        self.parse_args()  # to learn which flags are given
         left_out = self._option_string_actions.keys() - self.given
         lines = [line for flag, line in by_flag(stored).items() if flag in left_out]
         return self.parse_args(sys.argv[1:] + self.convert_arg_line_to_args("\n".join(lines)))
@@ -479,7 +478,7 @@ def read_checkpoint(path: Path, weights_only: bool = False) -> Record:
             return {"model": tensors_in(stored)}
         raise UserError(f"{path} is not a checkpoint of these recipes")
     if weights_only:
-        kept = "model settings classes examples mean std trained held_out".split()
+        kept = "format model settings classes examples mean std trained held_out".split()
         return {key: stored[key] for key in kept if key in stored}
     return migrate(stored) if stored["format"] == 1 else stored
 
@@ -636,11 +635,14 @@ def may_hide_training(
         return False
     dataset = checkpoint["settings"]["--dataset"].removeprefix("--dataset=")
     its_folder, (trained, tested) = Path(*shlex.split(dataset)), checkpoint["examples"]
-    held_a_tenth = abs(9 * tested - trained) <= 10 * len(checkpoint["classes"])
-    scored_whole = eval_only and (folder.name.lower() in ("val", "test") or not held_a_tenth)
+    about_a_tenth = abs(9 * tested - trained) <= 10 * len(checkpoint["classes"])
+    held_some_out = checkpoint["format"] == 1 and about_a_tenth
+    is_a_split = folder.name.lower().startswith(("val", "test"))
+    scored_whole = eval_only and (is_a_split or not held_some_out)
     if scored_whole or not its_folder.is_absolute():
         return False
     its_files = [fingerprint(path) for path in its_folder.rglob("*") if path.is_file()]
+    # If its folder has gone, this may be it under another name.
     return not its_files or bool(torch.isin(contents, torch.tensor(its_files)).any())
 
 
@@ -769,11 +771,9 @@ class RunDirectory:
         keys = [key for key in state if key in found and (head_fits or key not in head_keys)]
         state.update({key: found[key] for key in keys})  # a new dict would lack its _metadata
         load_state(model, state)
-        fresh = (
-            "nothing starts fresh" if head_fits else f"the head, {head.rstrip('.')}, starts fresh"
-        )
+        fresh = "nothing" if head_fits else f"the head, {head.rstrip('.')},"
         source = f"{self.args.weights or self.args.resume or 'torchvision'} {prefix}".rstrip(" .")
-        self.notes.append(f"loaded {len(keys)} tensors from {source}; {fresh}")
+        self.notes.append(f"loaded {len(keys)} tensors from {source}; {fresh} starts fresh")
 
     def start(self, args: Flags, data: Record, last_step: int, steps_per_epoch: int = 0) -> None:
         """Check that this is the experiment that is stored. `data` goes into every checkpoint."""

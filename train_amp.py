@@ -378,7 +378,7 @@ def parse_flags(stored: Iterable[str] = ()) -> Flags:
     free = "data_root workers device compile print_freq eval_every keep_best"  # on a resume
     parser = common.FlagParser(__doc__, named_after="dataset model log_tag", free=free)
     parser.from_weights, parser.to_score = {"model", "image_size"}, {"dataset", "amp"}
-    parser.not_from_resume = {"freeze_bn", "freeze_backbone"}  # so that a next stage can thaw
+    parser.not_from_resume = {"freeze_bn", "freeze_backbone", "sync_bn"}  # or none could be undone
     parser.to_save_memory = "raise --accum, or lower --batch_size, --image_size or --workers"
     count, amount = number(int, 1), number(float, 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -577,6 +577,8 @@ class Batches(Dataset):
 @torch.no_grad()
 def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
     """Return whether a BatchNorm layer would see too few values to learn from."""
+    if images >= 4:
+        return False
     values = [math.inf]  # that each layer sees of one image, in one channel
 
     def count(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -587,7 +589,7 @@ def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
             if isinstance(layer, _BatchNorm):
                 hooks.enter_context(layer.register_forward_pre_hook(count))
         model.eval()(torch.zeros(1, 3, size, size))
-    return images < 4 and images * min(values) < 32
+    return images * min(values) < 32
 
 
 def keep_freed_memory() -> None:
@@ -707,7 +709,7 @@ def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
         listing = Listing([], files, classes, f"to label in {folder}")
     else:
         train, test, record = common.hold_out(folder, files, classes, checkpoint, eval_only)
-        source = "held out, a tenth of each class" if train else f"unseen, of {len(files)}"
+        source = "held out, a tenth of each class" if train else f"to score, of {len(files)}"
         source += "".join(f"; {split} is not used: it has no class folders" for split in evaluated)
         listing = Listing(train, test, classes, source, record)
     if not listing.test:

@@ -744,7 +744,7 @@ def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
         listing = Listing([], files, classes, f"to label in {folder}")
     else:
         train, test, record = common.hold_out(folder, files, classes, checkpoint, eval_only)
-        source = "held out, a tenth of each class" if train else f"unseen, of {len(files)}"
+        source = "held out, a tenth of each class" if train else f"to score, of {len(files)}"
         source += "".join(f"; {split} is not used: it has no class folders" for split in evaluated)
         listing = Listing(train, test, classes, source, record)
     if not listing.test:
@@ -881,6 +881,8 @@ def refuse_unreadable(listing: Listing, size: int) -> None:
 @torch.no_grad()
 def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
     """Return whether a BatchNorm layer would see too few values to learn from."""
+    if images >= 4:
+        return False
     values = [math.inf]  # that each layer sees of one image, in one channel
 
     def count(layer: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -891,7 +893,7 @@ def starves_batch_norm(model: nn.Module, images: int, size: int) -> bool:
             if isinstance(layer, _BatchNorm):
                 hooks.enter_context(layer.register_forward_pre_hook(count))
         model.eval()(torch.zeros(1, 3, size, size))
-    return images < 4 and images * min(values) < 32
+    return images * min(values) < 32
 
 
 def synchronise_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:

@@ -106,6 +106,8 @@ def register_tiny_model(precision):
 
 
 if __name__ == "__main__":
+    if os.getpgrp() != os.getpid():  # as torchrun does, unless it forks: tests signal the group
+        os.setsid()
     exec(os.environ["PATCH"])
     sys.argv.pop(0)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -24,32 +24,58 @@ import common
 
 ROOT = Path(__file__).resolve().parent.parent
 TIMEOUT = 180  # only a guard against hangs
+STANDALONE = ("--standalone",)
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["torch.distributed.run", "torchvision", "torch.distributed.nn"])
 
 
-def command(script, *flags, ranks=2, launcher=("--standalone",)):
+def command(script, *flags, ranks=2, launcher=STANDALONE):
     """With ranks=None, the script runs under plain python."""
     torchrun = [ROOT / "tests/torchrun.py", *launcher, "--nproc_per_node", ranks]
     return [str(word) for word in [sys.executable, *(torchrun if ranks else []), script, *flags]]
 
 
-def scripts(recipe, patch):
-    """`patch` is code that each rank runs first, to inject a fault."""
+def start(recipe, *flags, patch=None, env=None, cwd=None, cold=False, ranks=2, launcher=STANDALONE):
+    """Start a recipe. `patch` is code that each rank runs first, to inject a fault.
+
+    A cold start is as from a shell. Any other forks torchrun and its ranks with torch loaded, which
+    saves seconds.
+    """
     script = ROOT / (recipe if recipe.endswith(".py") else f"train_{recipe}.py")
-    return [ROOT / "tests/patched.py", script] if patch else [script]
+    words = [*[ROOT / "tests/patched.py"] * bool(patch), script, *flags]
+    env = os.environ | {"PATCH": patch or "", "PYTHONPATH": str(ROOT)} | (env or {})
+    if cold or not ranks:
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+        words = command(*words, ranks=ranks, launcher=launcher)
+        return subprocess.Popen(words, env=env, cwd=cwd, **output)
+    forking = ["--start-method", "fork", "--run-path", "--monitor-interval", 0.02]
+    return Forked([*launcher, "--nproc_per_node", ranks, *forking, *words], env, cwd or ".")
 
 
-def start(recipe, *flags, patch=None, env=None, cwd=None, **options):
-    """Start a recipe in new interpreters, as from a shell."""
-    return subprocess.Popen(
-        command(*scripts(recipe, patch), *flags, **options),
-        env=os.environ | {"PATCH": patch or "", "PYTHONPATH": str(ROOT)} | (env or {}),
-        cwd=cwd,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-    )
+class Forked:
+    """torchrun in a forked process, with as much of Popen's interface as the tests use."""
+
+    def __init__(self, words, env, cwd):
+        self.log = tempfile.NamedTemporaryFile("a+", encoding="utf-8")  # noqa: SIM115
+        args = (list(map(str, words)), env, cwd, self.log.name)
+        self.process = WARM.Process(target=run_torchrun, args=args)
+        self.process.start()
+        self.terminate = self.process.terminate
+
+    def communicate(self, timeout=None):
+        self.process.join(timeout)
+        self.returncode = self.process.exitcode
+        assert self.returncode is not None, "it hangs"
+        with self.log:
+            return self.log.read(), None
+
+
+def run_torchrun(words, env, cwd, log):
+    os.environ.update(env)
+    os.chdir(cwd)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    importlib.import_module("torch.distributed.run").main(words)
 
 
 def finish(process, succeeds=True):
@@ -58,37 +84,13 @@ def finish(process, succeeds=True):
         output = process.communicate(timeout=TIMEOUT)[0]
     finally:
         process.terminate()
-    return checked(output, process.returncode, succeeds)
-
-
-def checked(output, status, succeeds):
-    assert succeeds in (None, status == 0), output
+    assert succeeds in (None, process.returncode == 0), output
     assert not re.search(r"(common|train_\w+)\.py:\d+: (Deprecation|Future)Warning", output), output
     return output
 
 
-def launch_cold(recipe, *flags, succeeds=True, **options):
+def launch(recipe, *flags, succeeds=True, **options):
     return finish(start(recipe, *flags, **options), succeeds)
-
-
-def launch(recipe, *flags, succeeds=True, ranks=2, patch=None, env=None):
-    """Run a recipe under torchrun. It is forked with torch loaded, which saves seconds."""
-    env = os.environ | {"PATCH": patch or ""} | (env or {})
-    words = ["--standalone", "--nproc_per_node", ranks, "--start-method", "fork", "--run-path"]
-    words = [str(word) for word in [*words, *scripts(recipe, patch), *flags]]
-    with tempfile.NamedTemporaryFile("a+", encoding="utf-8") as log:
-        process = WARM.Process(target=run_torchrun, args=(words, env, log.name))
-        process.start()
-        process.join(TIMEOUT)
-        process.terminate()
-        return checked(log.read(), process.exitcode, succeeds)
-
-
-def run_torchrun(words, env, log):
-    os.environ.update(env)
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    importlib.import_module("torch.distributed.run").main(words)
 
 
 def free_port():

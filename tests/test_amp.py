@@ -11,7 +11,6 @@ from support import (
     call,
     checkpoint,
     launch,
-    launch_cold,
     parse,
     result,
     rows,
@@ -83,8 +82,8 @@ def test_workers_do_not_change_the_bits(size, small):
 
 def test_workers_can_be_spawned(small, unbroken):
     patch = "torch.multiprocessing.set_start_method('spawn')"
-    launch_cold("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch)
-    assert_same_bits("run", unbroken("amp"))
+    launch("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch, ranks=None)
+    assert_same_bits("run", unbroken("amp", ranks=1))
 
 
 def test_a_resume_decodes_only_what_is_left(small, monkeypatch):

@@ -15,7 +15,6 @@ from support import (
     finish,
     free_port,
     launch,
-    launch_cold,
     launch_on_two_nodes,
     losses,
     result,
@@ -36,7 +35,7 @@ def with_workers(recipe, flags):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_to_torchrun_saves_and_says_how_to_continue(recipe, number, small):
     endless = ["--steps" if recipe == "std" else "--epochs", 10**6, "--eval_every", 10**6]
-    process = start(recipe, *with_workers(recipe, small(recipe)), *endless)
+    process = start(recipe, *with_workers(recipe, small(recipe)), *endless, cold=True)
     metrics = Path("run/metrics.jsonl")
     wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
     process.send_signal(number)
@@ -49,7 +48,7 @@ def test_a_signal_to_torchrun_saves_and_says_how_to_continue(recipe, number, sma
 def test_a_signal_to_one_rank_stops_all_at_one_step(recipe, small, unbroken):
     flags = with_workers(recipe, small(recipe))
     patch = "vote_at_every_chance(); at_step(6, 1, lambda: os.killpg(0, signal.SIGTERM))"
-    assert "stopped at step 6" in launch_cold(recipe, *flags, patch=patch)
+    assert "stopped at step 6" in launch(recipe, *flags, patch=patch)
     launch(recipe, *flags)
     assert_same_bits("run", unbroken(recipe))
 
@@ -61,7 +60,7 @@ def interrupt(*_):
     if rank == 1 and not torch.is_grad_enabled():
         os.killpg(0, signal.SIGINT)
 before(common, "classification_sums", interrupt)"""
-    assert "stopped at step 4" in launch_cold(classifier, *flags, patch=patch)
+    assert "stopped at step 4" in launch(classifier, *flags, patch=patch)
     assert rows("run", "eval") == []
     launch(classifier, *flags)
     assert_same_bits("run", unbroken(classifier))
@@ -104,9 +103,7 @@ def test_best_never_gives_way_to_a_worse_model_after_a_resume(small):
 
 def test_max_restarts_finishes_the_run_with_the_same_bits(recipe, small, unbroken):
     flags, launcher = with_workers(recipe, small(recipe)), ["--standalone", "--max-restarts", 1]
-    output = launch_cold(
-        recipe, *flags, launcher=launcher, patch="first_attempt and at_step(7, 1, die)"
-    )
+    output = launch(recipe, *flags, launcher=launcher, patch="first_attempt and at_step(7, 1, die)")
     assert "continuing from step" in output
     assert_same_bits("run", unbroken(recipe))
 
@@ -137,7 +134,8 @@ if not os.path.exists("died"):
 
 def test_an_exception_on_one_rank_ends_the_others_and_is_shown(recipe, small):
     flags = with_workers(recipe, small(recipe))
-    output = launch_cold(recipe, *flags, patch="at_step(6, 1, lambda: 1 / 0)", succeeds=False)
+    patch = "at_step(6, 1, lambda: 1 / 0)"
+    output = launch(recipe, *flags, patch=patch, succeeds=False, cold=recipe == "amp")
     assert "ZeroDivisionError" in output.partition("Root Cause")[2]
     assert "SIGKILL" not in output  # which torchrun resorts to when a rank hangs
     assert checkpoint("run")["step"] == 4
@@ -156,7 +154,7 @@ def test_an_exception_on_one_rank_ends_the_others_and_is_shown(recipe, small):
 def test_gloo_ends_before_python_does(recipe, extra, ranks, small):
     """A thread that outlives Python now and then aborts a run that has succeeded."""
     patch = "count_gloo_threads_at_exit()"
-    output = launch_cold(recipe, *small(recipe), *extra, patch=patch, ranks=ranks)
+    output = launch(recipe, *small(recipe), *extra, patch=patch, ranks=ranks, cold=True)
     assert output.count("gloo threads left: 0") == (ranks or 1)
 
 
@@ -179,9 +177,7 @@ def test_a_read_only_directory_is_refused(small, tmp_path):
         path.chmod(0o555)
     # Permissions do not bind root, so root becomes nobody once its imports are done.
     patch = "before(common, 'claim_directory', lambda *_: os.geteuid() or os.seteuid(65534))"
-    output = launch_cold(
-        "std", *small("std"), "--out", "run", patch=patch, ranks=None, succeeds=False
-    )
+    output = launch("std", *small("std"), "--out", "run", patch=patch, ranks=None, succeeds=False)
     assert re.search("error: .*Permission denied: .*run", output)
     assert contents("run") == saved
 

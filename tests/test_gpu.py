@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import assert_same_bits, launch_cold, result
+from support import assert_same_bits, launch, result
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_defaults_learn(recipe, ranks):
-    output = launch_cold(recipe, "--device", "cuda", "--out", "run", ranks=ranks)
+    output = launch(recipe, "--device", "cuda", "--out", "run", ranks=ranks)
     assert ("nccl" if ranks <= torch.cuda.device_count() else "share GPUs over gloo") in output
     assert result("run")["loss"] < 0.001 if recipe == "std" else result("run")["top1"] > 80
 
@@ -26,14 +26,14 @@ def test_the_defaults_learn(recipe, ranks):
     ],
 )
 def test_the_options_learn(recipe, flags):
-    launch_cold(recipe, *flags.split(), "--device", "cuda", "--out", "run")
+    launch(recipe, *flags.split(), "--device", "cuda", "--out", "run")
     assert result("run")["loss"] < 0.05 if recipe == "std" else result("run")["top1"] > 70
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_deterministic_resume_gives_the_same_bits(recipe, ranks, small):
     flags = [*small(recipe), "--device", "cuda", "--deterministic"]
-    launch_cold(recipe, *flags, "--out", "unbroken", ranks=ranks)
+    launch(recipe, *flags, "--out", "unbroken", ranks=ranks)
     for _ in range(2):
-        launch_cold(recipe, *flags, "--out", "resumed", "--stop_after", 7, ranks=ranks)
+        launch(recipe, *flags, "--out", "resumed", "--stop_after", 7, ranks=ranks)
     assert_same_bits("unbroken", "resumed")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import assert_same_bits, checkpoint, launch_cold, result, rows
+from support import assert_same_bits, checkpoint, launch, result, rows
 
 pytestmark = pytest.mark.smoke
 
@@ -24,10 +24,10 @@ def test_a_run_leaves_the_documented_directory(recipe, unbroken):
 
 
 def test_stopping_in_mid_epoch_and_continuing_gives_the_same_bits(recipe, small, unbroken):
-    output = launch_cold(recipe, *small(recipe), "--stop_after", 5)
+    output = launch(recipe, *small(recipe), "--stop_after", 5, cold=True)
     assert output.count("run the same command again") == 1
     (out,) = Path("runs").iterdir()
     assert checkpoint(out)["step"] == 5
     assert not (out / "result.json").exists()
-    launch_cold(recipe, *small(recipe))
+    launch(recipe, *small(recipe), cold=True)
     assert_same_bits(out, unbroken(recipe))

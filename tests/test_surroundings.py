@@ -17,7 +17,6 @@ from support import (
     checkpoint,
     command,
     launch,
-    launch_cold,
     result,
 )
 
@@ -47,7 +46,6 @@ at_step(6, 0, lambda: os.kill(os.getpid(), signal.SIGHUP))"""
 
 def test_sigterm_saves_where_workers_would_come_from_a_fork_server(small):
     patch = """torch.multiprocessing.set_start_method("forkserver", force=True)
-os.setsid()
 vote_at_every_chance()
 at_step(3, 0, lambda: (os.killpg(0, signal.SIGTERM), __import__("time").sleep(0.5)))"""
     flags = [*small("amp"), "--workers", 1, "--out", "run"]
@@ -117,7 +115,7 @@ for out in ("two", "three"):
     sys.argv = flags + ["--out", out]
     train_std.main()
 common.exit_together(lambda: None)""")
-    output = launch_cold(str(Path("notebook.py").absolute()), *small("std"), ranks=ranks)
+    output = launch(str(Path("notebook.py").absolute()), *small("std"), ranks=ranks)
     assert "first.npz" in output and "argument --lr" in output
     assert_same_bits("one", "three")
 
@@ -145,7 +143,7 @@ def test_on_one_node_gloo_listens_on_loopback_alone(small):
         if row[3] == "0A" and f"[{row[9]}]" in mine:
             print("listening on", row[1].split(":")[0], "as", os.getenv("GLOO_SOCKET_IFNAME"))
 at_step(1, 0, show_listeners)"""
-    output = launch_cold("std", *small("std"), patch=patch)
+    output = launch("std", *small("std"), patch=patch, cold=True)
     listeners = {line for line in output.splitlines() if line.startswith("listening on")}
     assert listeners == {"listening on 0100007F as lo"}
 

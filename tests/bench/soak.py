@@ -37,7 +37,7 @@ def soak(recipe, kills, root):
     log, step, in_a_save = out / "log.txt", 0, 0
     for _ in range(kills):
         size = log.stat().st_size if log.exists() else 0
-        process = support.start(recipe, *flags, "--out", out, patch=SAVE_ALWAYS)
+        process = support.start(recipe, *flags, "--out", out, patch=SAVE_ALWAYS, cold=True)
         support.wait_for(lambda size=size: log.exists() and log.stat().st_size > size, process)
         time.sleep(rng.uniform(0, 0.8))
         ranks = children(process.pid)
@@ -48,8 +48,8 @@ def soak(recipe, kills, root):
         if step or (out / "last.pt").exists():
             assert support.checkpoint(out)["step"] >= step
             step = support.checkpoint(out)["step"]
-    support.launch_cold(recipe, *flags, "--out", out)
-    support.launch_cold(recipe, *flags, "--out", root / f"{recipe}_unbroken")
+    support.launch(recipe, *flags, "--out", out)
+    support.launch(recipe, *flags, "--out", root / f"{recipe}_unbroken")
     support.assert_same_bits(out, root / f"{recipe}_unbroken")
     print(f"{recipe}: {kills} kills over {step} steps, {in_a_save} in a write; the same bits")
 
