@@ -29,27 +29,25 @@ WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["torch.distributed.run", "torchvision", "torch.distributed.nn"])
 
 
-def command(script, *flags, ranks=2, launcher=STANDALONE):
-    """With ranks=None, the script runs under plain python."""
-    torchrun = [ROOT / "tests/torchrun.py", *launcher, "--nproc_per_node", ranks]
-    return [str(word) for word in [sys.executable, *(torchrun if ranks else []), script, *flags]]
+def command(script, *flags):
+    return [str(word) for word in [sys.executable, script, *flags]]
 
 
 def start(recipe, *flags, patch=None, env=None, cwd=None, cold=False, ranks=2, launcher=STANDALONE):
     """Start a recipe. `patch` is code that each rank runs first, to inject a fault.
 
-    A cold start is as from a shell. Any other forks torchrun and its ranks with torch loaded, which
-    saves seconds.
+    With ranks=None, it runs under plain python. Otherwise torchrun is forked with torch loaded,
+    which saves seconds, and so are its ranks, unless they start `cold` as new interpreters.
     """
     script = ROOT / (recipe if recipe.endswith(".py") else f"train_{recipe}.py")
     words = [*[ROOT / "tests/patched.py"] * bool(patch), script, *flags]
     env = os.environ | {"PATCH": patch or "", "PYTHONPATH": str(ROOT)} | (env or {})
-    if cold or not ranks:
+    if not ranks:
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-        words = command(*words, ranks=ranks, launcher=launcher)
-        return subprocess.Popen(words, env=env, cwd=cwd, **output)
-    forking = ["--start-method", "fork", "--run-path", "--monitor-interval", 0.02]
-    return Forked([*launcher, "--nproc_per_node", ranks, *forking, *words], env, cwd or ".")
+        return subprocess.Popen(command(*words), env=env, cwd=cwd, **output)
+    forking = [] if cold else ["--start-method", "fork", "--run-path"]
+    options = [*launcher, "--nproc_per_node", ranks, "--monitor-interval", 0.02, *forking]
+    return Forked([*options, *words], env, cwd or ".")
 
 
 class Forked:
@@ -60,7 +58,10 @@ class Forked:
         args = (list(map(str, words)), env, cwd, self.log.name)
         self.process = WARM.Process(target=run_torchrun, args=args)
         self.process.start()
-        self.terminate = self.process.terminate
+        self.pid, self.terminate = self.process.pid, self.process.terminate
+
+    def poll(self):
+        return self.process.exitcode
 
     def communicate(self, timeout=None):
         self.process.join(timeout)

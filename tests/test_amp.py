@@ -80,10 +80,12 @@ def test_workers_do_not_change_the_bits(size, small):
     assert_same_bits("0", "2")
 
 
-def test_workers_can_be_spawned(small, unbroken):
+def test_workers_can_be_spawned(small):
     patch = "torch.multiprocessing.set_start_method('spawn')"
-    launch("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch, ranks=None)
-    assert_same_bits("run", unbroken("amp", ranks=1))
+    flags = [*small("amp"), "--eval_every", 3]  # each evaluation spawns its own
+    launch("amp", *flags, "--workers", 1, "--out", "spawned", patch=patch, ranks=None)
+    call("amp", *flags, "--out", "plain")
+    assert_same_bits("spawned", "plain")
 
 
 def test_a_resume_decodes_only_what_is_left(small, monkeypatch):

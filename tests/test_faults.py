@@ -1,6 +1,7 @@
 """Signals, kills, crashes, full disks and NaNs lose nothing."""
 
 import math
+import os
 import re
 import signal
 import sys
@@ -38,7 +39,7 @@ def test_a_signal_to_torchrun_saves_and_says_how_to_continue(recipe, number, sma
     process = start(recipe, *with_workers(recipe, small(recipe)), *endless, cold=True)
     metrics = Path("run/metrics.jsonl")
     wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
-    process.send_signal(number)
+    os.kill(process.pid, number)
     output = finish(process, succeeds=None)
     assert "run the same command again to continue" in output
     assert "DataLoader worker" not in output

@@ -30,6 +30,6 @@ def test_the_copies_are_in_step():
 def test_a_recipe_runs_with_common_alone_under_any_name(recipe, small):
     shutil.copy(ROOT / f"train_{recipe}.py", "my lesson.py")
     shutil.copy(ROOT / "common.py", ".")
-    words = command("my lesson.py", *small(recipe), "--out", "run", ranks=None)
+    words = command("my lesson.py", *small(recipe), "--out", "run")
     subprocess.run(words, check=True, timeout=TIMEOUT)
     assert result("run")["step"] == 12

@@ -98,13 +98,14 @@ def test_episodes_score_the_same_on_1_2_and_3_ranks(episodes, small):
 def test_a_resume_on_three_ranks_gives_the_same_bits(recipe, extra, small):
     """Two ranks would hide a change in the order of summing."""
     flags = [*small(recipe), *extra]
-    if recipe == "amp":
-        flags += ["--epochs", 5]  # the scaler skips the first steps while it finds its level
-    stop = 14 if recipe == "amp" else 5
-    launch(recipe, *flags, "--out", "unbroken", ranks=3)
-    launch(recipe, *flags, "--out", "resumed", "--stop_after", stop, ranks=3)
+    # From its usual first scale, the scaler would skip most of so short a run.
+    patch = """import functools
+torch.GradScaler = functools.partial(torch.GradScaler, init_scale=64.0)"""
+    options = {"ranks": 3, "patch": patch}
+    launch(recipe, *flags, "--out", "unbroken", **options)
+    launch(recipe, *flags, "--out", "resumed", "--stop_after", 6, **options)
     assert checkpoint("resumed")["optimizer"]
-    launch(recipe, *flags, "--out", "resumed", ranks=3)
+    launch(recipe, *flags, "--out", "resumed", **options)
     assert_same_bits("unbroken", "resumed")
 
 
@@ -121,7 +122,7 @@ def test_episodes_with_batch_norm_resume_to_the_same_bits(small):
     ("recipe", "extra"),
     [
         ("scratch", ["--sync_bn"]),
-        ("amp", ["--model", "resnet18", "--freeze_bn", "--lr", 1e-4]),
+        ("amp", ["--model", "shufflenet_v2_x0_5", "--freeze_bn", "--lr", 1e-4]),
         ("std", ["--norm", "batch", "--optimizer", "SGD"]),
     ],
 )

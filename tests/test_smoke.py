@@ -29,5 +29,5 @@ def test_stopping_in_mid_epoch_and_continuing_gives_the_same_bits(recipe, small,
     (out,) = Path("runs").iterdir()
     assert checkpoint(out)["step"] == 5
     assert not (out / "result.json").exists()
-    launch(recipe, *small(recipe), cold=True)
+    launch(recipe, *small(recipe))
     assert_same_bits(out, unbroken(recipe))

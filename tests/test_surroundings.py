@@ -105,12 +105,12 @@ def test_a_layer_with_no_deterministic_kernel_names_the_flag(small, refusal, mon
 def test_main_can_be_called_again_after_a_failure_or_a_success(ranks, small):
     Path("notebook.py").write_text("""import contextlib, signal, sys
 import common, train_std
-flags = sys.argv[:]
+flags, on_ctrl_c = sys.argv[:], signal.getsignal(signal.SIGINT)
 for more in (["--dataset", "first.npz"], ["--lr", "-1"], ["--out", "one"]):
     sys.argv = flags + more
     with contextlib.suppress(SystemExit):
         common.exit_together(train_std.main)
-assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert signal.getsignal(signal.SIGINT) is on_ctrl_c
 for out in ("two", "three"):
     sys.argv = flags + ["--out", out]
     train_std.main()
@@ -122,7 +122,7 @@ common.exit_together(lambda: None)""")
 
 def test_a_flag_file_with_accents_under_an_ascii_locale(small):
     Path("flags.txt").write_text("--out café\n", encoding="utf-8")
-    words = command(ROOT / "train_std.py", *small("std"), "@flags.txt", ranks=None)
+    words = command(ROOT / "train_std.py", *small("std"), "@flags.txt")
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
     subprocess.run(words, env=env, check=True, timeout=TIMEOUT)
     assert result("café")["step"] == 12
