@@ -71,3 +71,10 @@ def test_the_table_of_mistakes_names_real_code_and_tests():
     for module, name, test in entries:
         assert hasattr(importlib.import_module(module), name)
         assert f"def {test}(" in tests
+
+
+def test_the_readmes_loop_is_the_recipes():
+    (excerpt,) = [code for language, code in blocks(ROOT / "README.md") if language == "py"]
+    source = iter((ROOT / "train_scratch.py").read_text(encoding="utf-8").splitlines())
+    for line in excerpt.splitlines():
+        assert line.strip() == "..." or f"    {line}" in source, line  # each after the last
