@@ -61,10 +61,9 @@ def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), *keys])
 
 
-def seed_torch(seed: int, purpose: str, *keys: int, cpu_only: bool = False) -> None:
-    """Key torch's global generators, which initial weights, dropout and transforms draw from."""
-    generators: Any = torch.default_generator if cpu_only else torch
-    generators.manual_seed(int(generator(seed, purpose, *keys).integers(2**63)))
+def seed_torch(seed: int, purpose: str, *keys: int) -> None:
+    """Key torch's global generators, which initial weights and dropout draw from."""
+    torch.manual_seed(int(generator(seed, purpose, *keys).integers(2**63)))
 
 
 def share(batch: Tensor) -> Tensor:

@@ -549,19 +549,30 @@ class Batches(Dataset):
         epoch, indices = key
         images = torch.empty(len(indices), 3, self.size, self.size, dtype=torch.uint8)
         labels = torch.empty(len(indices), dtype=torch.long)
-        for row, index in enumerate(indices):
-            # Keyed by sample: it does not matter which rank or worker gets here, or when.
-            if epoch is not None:
-                common.seed_torch(self.seed, "augment", epoch, index, cpu_only=True)
-            source, labels[row] = self.samples[index]
-            if self.size <= SMALL:
-                pixels = self.centre(source, 1.0)
-            elif epoch is None:
-                pixels = self.centre(source, 0.875)
-            else:  # with detail to spare for a crop
-                pixels = v2.functional.pil_to_tensor(open_image(source, self.size * 3 // 2))
-            images[row] = pixels if epoch is None else self.augment(pixels)
+        # Keyed by sample: it does not matter which rank or worker gets here, or when.
+        seeds = common.generator(self.seed, "augment", epoch or 0).integers(2**62, size=2).tolist()
+        # Decoding empties the CPU's caches, so it pays to decode several images, then augment them.
+        for start in range(0, len(indices), 32):
+            decoded = []
+            for index in indices[start : start + 32]:
+                torch.default_generator.manual_seed(seeds[0] + index)  # for a Dataset that draws
+                decoded.append(self.decode(*self.samples[index], training=epoch is not None))
+            for row, (pixels, label) in enumerate(decoded, start):
+                torch.default_generator.manual_seed(seeds[1] + indices[row])
+                images[row] = pixels if epoch is None else self.augment(pixels)
+                labels[row] = label
         return images, labels
+
+    def decode(self, source: Any, label: int, training: bool) -> tuple[Tensor, int]:
+        if self.size <= SMALL:
+            return self.centre(source, 1.0), label
+        if not training:
+            return self.centre(source, 0.875), label
+        least = self.size * 3 // 2  # detail to spare for a crop
+        image = open_image(source, least)
+        if (factor := min(image.size) // least) > 1:  # only a JPEG is decoded smaller
+            image = image.reduce(factor)
+        return v2.functional.pil_to_tensor(image), label
 
     def centre(self, source: Any, fraction: float) -> Tensor:
         """Return the central square with this fraction of the shorter side, at the model's size."""
