@@ -276,8 +276,10 @@ def start_model(
     if args.freeze_bn:
         for layer in batch_norms(model):
             layer.requires_grad_(False)
-    if is_built_in(model):  # faster, but it would break a view() in a model of your own
+    if is_built_in(model):  # batches come with their channels last in memory, which is faster
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    else:  # but that would break a view() in a model of your own
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     try:
         with torch.no_grad():
             model.eval()(torch.zeros(1, 3, args.image_size, args.image_size))
@@ -364,7 +366,7 @@ def training_transforms(args: Flags) -> v2.Compose:
     if size <= SMALL:  # it arrives as a square of this size
         transforms = [v2.RandomCrop(size, padding=size // 8, padding_mode="reflect")]
     else:
-        transforms = [v2.RandomResizedCrop(size, scale=(0.25, 1))]
+        transforms = [RandomResizedCrop(size, scale=(0.25, 1))]
     if not args.no_flip:
         transforms.append(v2.RandomHorizontalFlip())
     return v2.Compose(transforms)
@@ -498,7 +500,9 @@ class Loader:
         self, data: Listing, split: str, keys: Iterable, statistics: Tensor, args: Flags
     ) -> None:
         self.data, self.keys, self.size = data, keys, args.image_size
-        self.mean, self.std = 255 * statistics.view(2, 3, 1, 1)
+        # Whole images of the statistics vectorise, where three channels side by side would not.
+        planes = 255 * statistics.view(2, 3, 1, 1).expand(2, 3, self.size, self.size)
+        self.mean, self.std = planes.contiguous(memory_format=torch.channels_last)
         # Python 3.14's default is a fork server, which dies of SIGTERM, and the workers with it.
         fork = args.workers and multiprocessing.get_start_method() == "forkserver"
         self.loader = DataLoader(
@@ -538,6 +542,15 @@ def ignore_stop_signals(worker_id: int) -> None:
         signal.signal(stop_signal, signal.SIG_IGN)
 
 
+class RandomResizedCrop(v2.RandomResizedCrop):
+    """torchvision's, with the crop packed as the fastest resize needs it."""
+
+    def transform(self, image: Tensor, params: Record) -> Tensor:
+        crop = v2.functional.crop(image, **params)[None]
+        crop = crop.contiguous(memory_format=torch.channels_last)
+        return v2.functional.resize(crop, self.size, self.interpolation)[0]
+
+
 class Batches(Dataset):
     """Maps (epoch, indices) to uint8 images and labels. An epoch of None means evaluation."""
 
@@ -547,7 +560,8 @@ class Batches(Dataset):
 
     def __getitem__(self, key: tuple[int | None, list[int]]) -> tuple[Tensor, Tensor]:
         epoch, indices = key
-        images = torch.empty(len(indices), 3, self.size, self.size, dtype=torch.uint8)
+        shape = (len(indices), 3, self.size, self.size)
+        images = torch.empty(shape, dtype=torch.uint8, memory_format=torch.channels_last)
         labels = torch.empty(len(indices), dtype=torch.long)
         # Keyed by sample: it does not matter which rank or worker gets here, or when.
         seeds = common.generator(self.seed, "augment", epoch or 0).integers(2**62, size=2).tolist()
