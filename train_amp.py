@@ -451,9 +451,10 @@ def fill_in_recipe(args: Flags, model: nn.Module, examples: int) -> None:
         args.lr = 0.02 if args.optimizer == "SGD" else 0.001
         if fine_tuning:  # small steps keep what the backbone knows, while a new head must catch up
             args.lr, args.head_lr = args.lr / 10, args.head_lr or max(args.lr, 0.005)
-    args.batch_size = args.batch_size or (32 if fine_tuning and not args.eval_only else 64)
     if args.eval_only:
+        args.batch_size = args.batch_size or (256 if args.image_size <= SMALL else 64)
         return
+    args.batch_size = args.batch_size or (32 if fine_tuning else 64)
     args.batch_size = min(args.batch_size, examples)
     least = dist.get_world_size() * args.accum * (1 if args.freeze_bn else 2)  # BatchNorm needs 2
     if args.batch_size < least:
@@ -529,10 +530,10 @@ class Loader:
 
 
 def hand_over(batch: Sequence[Tensor]) -> list[Any]:
-    """Workers share memory with their rank. Docker gives them little, and arrays take a pipe."""
+    """Tensors reach the rank through shared memory. Small ones are quicker as piped arrays."""
     try:
-        return [part.share_memory_() for part in batch]
-    except RuntimeError:
+        return [part.share_memory_() if part.nbytes > 2**17 else part.numpy() for part in batch]
+    except RuntimeError:  # Docker gives little shared memory
         return [part.numpy() for part in batch]
 
 
@@ -594,6 +595,8 @@ class Batches(Dataset):
         side = math.ceil(min(image.size) * fraction)
         left, top = (image.width - side) // 2, (image.height - side) // 2
         pixels = v2.functional.pil_to_tensor(image.crop((left, top, left + side, top + side)))[None]
+        if side == self.size:
+            return pixels[0]
         for width in (side, self.size):  # on uint8, torch is fastest with the height first
             pixels = F.interpolate(pixels, (self.size, width), mode="bilinear", antialias=True)
         return pixels[0]
