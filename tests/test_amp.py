@@ -229,3 +229,20 @@ def test_no_flip_keeps_left_and_right(size):
     pixels = np.uint8(np.broadcast_to(np.arange(0, 256, 2)[:, None], (128, 128, 3)))
     images, _ = batches_of([(pixels, 0)] * 50, size, "--no_flip")[0, range(50)]
     assert (images[..., size // 4] < images[..., -size // 4]).all()
+
+
+def test_a_dataset_that_draws_is_keyed_by_sample():
+    class Noise:
+        def __getitem__(self, index):
+            return torch.randint(256, (16, 16, 3), dtype=torch.uint8), 0
+
+    batches = batches_of(Noise(), 16)
+    images, _ = batches[0, range(40)]  # more than are decoded together
+    assert torch.equal(images[35], batches[0, [35]][0][0])
+    assert len(images.unique(dim=0)) == 40
+
+
+def test_a_large_png_is_shrunk_before_it_waits_for_augmentation():
+    write_images("set", {"ant": 1}, size=500)
+    pixels, _ = batches_of([], 72).decode("set/ant/000.png", 0, training=True)
+    assert pixels.shape == (3, 125, 125)

@@ -52,13 +52,15 @@ at_step(3, 0, lambda: (os.killpg(0, signal.SIGTERM), __import__("time").sleep(0.
     assert "stopped at step 3" in launch("amp", *flags, patch=patch, ranks=1)
 
 
-def test_workers_with_no_shared_memory_still_deliver(small, unbroken):
+def test_workers_with_no_shared_memory_still_deliver(small):
     patch = """import resource
 def fill_shared_memory(*_):  # as in Docker, a file there cannot grow to hold a batch
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 os.register_at_fork(after_in_child=fill_shared_memory)"""
-    launch("amp", *small("amp"), "--workers", 1, "--out", "run", patch=patch)
-    assert_same_bits("run", unbroken("amp"))
+    flags = [*small("amp"), "--image_size", 96, "--epochs", 1]  # small batches never use it
+    launch("amp", *flags, "--workers", 1, "--out", "run", patch=patch)
+    launch("amp", *flags, "--out", "no_workers")
+    assert_same_bits("run", "no_workers")
 
 
 def test_jobs_that_start_together_get_a_directory_each(small, monkeypatch):
