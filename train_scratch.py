@@ -768,6 +768,7 @@ def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
         return found[0][0], found[0][1:]
     split_like = any(inside[name] for name in inside if name.lower() in ("train", *EVALUATION))
     alike = len(inside) > 1 and len(set(map(tuple, inside.values()))) == 1 and any(inside.values())
+    alike = alike and not all(any(map(is_image, os.listdir(root / name))) for name in inside)
     if (found or split_like or alike) and root.name.lower() != "train":
         remedy = "name splits train and val, or move classes into a folder named train"
         raise UserError(f"are {list(inside)[:8]} in {root} splits or classes? To say, {remedy}")
@@ -827,6 +828,8 @@ def open_image(path: Any, least_size: int) -> Image.Image:
     try:
         try:
             image = read_pixels(path, least_size)
+        except Image.UnidentifiedImageError:
+            raise ValueError("it is empty, or in no format that Pillow knows") from None
         except OSError:
             # If a JPEG lacks only its end marker, then what comes before ours changes no pixel.
             endings = [filler * 99 + b"\xff\xd9" for filler in (b"\x00", b"\x55")]

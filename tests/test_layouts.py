@@ -92,3 +92,16 @@ def test_a_link_that_repeats_files_is_refused_by_name(listing, target):
 def test_the_banner_shows_the_first_classes(classifier, small, capsys):
     call(classifier, *small(classifier), "--stop_after", 1)
     assert "3 classes (ant, bee, cat), 60 training images, 101 from" in capsys.readouterr().out
+
+
+def test_a_link_in_every_class_is_named(classifier, small, refusal):
+    write_images("set", {"ant": 5, "bee": 5})
+    for name in ("ant", "bee"):
+        Path("set", name, "up").symlink_to("..")
+    assert "ant/up leads back to" in refusal(classifier, *small(classifier), "--dataset", "set")
+
+
+def test_an_empty_file_is_called_empty(classifier, small, refusal):
+    write_images("set", {"ant": 10, "bee": 10})
+    Path("set/ant/none.jpg").touch()
+    assert "none.jpg: it is empty" in refusal(classifier, *small(classifier), "--dataset", "set")

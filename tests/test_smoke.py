@@ -24,7 +24,7 @@ def test_a_run_leaves_the_documented_directory(recipe, unbroken):
 
 
 def test_stopping_in_mid_epoch_and_continuing_gives_the_same_bits(recipe, small, unbroken):
-    output = launch(recipe, *small(recipe), "--stop_after", 5, cold=True)
+    output = launch(recipe, *small(recipe), "--stop_after", 5, cold=recipe == "scratch")
     assert output.count("run the same command again") == 1
     (out,) = Path("runs").iterdir()
     assert checkpoint(out)["step"] == 5
