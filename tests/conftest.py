@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import call, launch, small_flags, write_images
 
+GPUS = os.getenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
+
 
 def pytest_configure():
     # As torchrun does for its ranks: on a busy machine, threads that spin-wait slow a test tenfold.
@@ -14,7 +16,10 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    """Only the tests that are marked see a GPU. The rest run as they do in CI."""
+    needs_gpu = item.get_closest_marker("gpu")
+    os.environ["CUDA_VISIBLE_DEVICES"] = GPUS if needs_gpu else ""
+    if needs_gpu and not torch.cuda.device_count():
         pytest.skip("no GPU")
 
 

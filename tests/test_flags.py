@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from support import call, parse
 
 import common
@@ -66,7 +65,6 @@ def test_a_classifiers_flags_are_refused_by_name(classifier, flags, small, refus
     assert not Path("runs").exists()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
 def test_cuda_without_a_gpu_is_refused(recipe, refusal):
     assert "no GPU" in refusal(recipe, "--device", "cuda")
 

@@ -1,10 +1,14 @@
 """The GPU paths: `pytest -m gpu`. On a machine with one GPU, two ranks share it over gloo."""
 
+import functools
+
 import pytest
+import support
 import torch
-from support import assert_same_bits, launch, result
+from support import assert_same_bits, result
 
 pytestmark = pytest.mark.gpu
+launch = functools.partial(support.launch, cold=True)  # CUDA cannot start in a forked rank
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -130,7 +130,6 @@ def test_a_flag_file_with_accents_under_an_ascii_locale(small):
     assert result("café")["step"] == 12
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
 def test_a_gpu_whose_driver_cannot_start_is_not_used(recipe, small, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     call(recipe, *small(recipe), "--device", "auto", "--stop_after", 1, "--out", "run")
