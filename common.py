@@ -577,10 +577,13 @@ def require_finite(state: Record, step: int) -> None:
 
 def fingerprint(path: str | Path) -> int:
     """Know a file under any name, by its size and its middle."""
-    with open(path, "rb", buffering=0) as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size // 2 - 2048))
-        return int.from_bytes(hashlib.sha256(b"%d" % size + file.read(4096)).digest()[:7], "big")
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))  # open() takes twice as long
+    try:
+        size = os.lseek(file, 0, os.SEEK_END)
+        os.lseek(file, max(0, size // 2 - 2048), os.SEEK_SET)
+        return (size % 2**31) << 32 | zlib.crc32(os.read(file, 4096))
+    finally:
+        os.close(file)
 
 
 def hold_out(
@@ -596,11 +599,18 @@ def hold_out(
     mine = [fingerprint(files[row][0]) for row in share(torch.arange(len(files))).tolist()]
     share(contents).copy_(torch.tensor(mine, dtype=torch.long))
     dist.all_reduce(contents)  # each rank adds its share, and has zeros for the rest
-    # A held-out file is known by its name too, since a copy of it may be among the others.
-    names = [zlib.crc32(os.fsencode(path.removeprefix(str(folder)))) for path, _ in files]
-    named = contents ^ torch.tensor(names, dtype=torch.long)
+
+    def named(rows: list[int]) -> Tensor:
+        """A held-out file is known by its name too, since a copy of it may be among the others."""
+        names = (os.fsencode(files[row][0].removeprefix(str(folder))) for row in rows)
+        checksums = torch.tensor([zlib.crc32(name) for name in names], dtype=torch.long)
+        return contents[rows] ^ (checksums << 31)  # clear of the contents' own checksum
+
     trained, held_out = (checkpoint.get(key, contents[:0]) for key in ("trained", "held_out"))
-    unseen = (torch.isin(named, held_out) | ~torch.isin(contents, trained)).tolist()
+    seen = torch.isin(contents, trained)
+    suspects = seen.nonzero().flatten().tolist()
+    seen[suspects] = ~torch.isin(named(suspects), held_out)
+    unseen = (~seen).tolist()
 
     train, test = [], []
     for label, group in itertools.groupby(range(len(files)), key=lambda row: files[row][1]):
@@ -619,7 +629,7 @@ def hold_out(
     if checkpoint and not test:
         remedy = "put images that it has not seen in val/, and any others in train/"
         raise UserError(f"the checkpoint may have trained on any image in {folder}; {remedy}")
-    record = {"trained": torch.cat([trained, contents[train]]).unique(), "held_out": named[test]}
+    record = {"trained": torch.cat([trained, contents[train]]).unique(), "held_out": named(test)}
     return [files[row] for row in train], [files[row] for row in test], record
 
 

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import io
 import math
 import multiprocessing
@@ -28,6 +29,7 @@ import signal
 import socket
 import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from multiprocessing.pool import ThreadPool
@@ -544,12 +546,27 @@ def ignore_stop_signals(worker_id: int) -> None:
 
 
 class RandomResizedCrop(v2.RandomResizedCrop):
-    """torchvision's, with the crop packed as the fastest resize needs it."""
+    """torchvision's, with a faster resize."""
 
     def transform(self, image: Tensor, params: Record) -> Tensor:
-        crop = v2.functional.crop(image, **params)[None]
-        crop = crop.contiguous(memory_format=torch.channels_last)
-        return v2.functional.resize(crop, self.size, self.interpolation)[0]
+        corner = image[:, params["top"] :, params["left"] :]
+        return resize(corner[:, : params["height"], : params["width"]], *self.size)
+
+
+def as_tensor(image: Image.Image) -> Tensor:
+    """Like pil_to_tensor, with one copy of the pixels and not two."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that bytes are read-only: nothing else holds these
+        pixels = torch.frombuffer(image.tobytes(), dtype=torch.uint8)
+    return pixels.view(image.height, image.width, 3).permute(2, 0, 1)
+
+
+def resize(image: Tensor, height: int, width: int) -> Tensor:
+    """On uint8, torch is fastest with the channels last, and with the height first."""
+    batch = image[None].contiguous(memory_format=torch.channels_last)
+    for size in [(height, image.shape[2]), (height, width)]:
+        batch = F.interpolate(batch, size, mode="bilinear", antialias=True)
+    return batch[0]
 
 
 class Batches(Dataset):
@@ -587,19 +604,15 @@ class Batches(Dataset):
         image = open_image(source, least)
         if (factor := min(image.size) // least) > 1:  # only a JPEG is decoded smaller
             image = image.reduce(factor)
-        return v2.functional.pil_to_tensor(image), label
+        return as_tensor(image), label
 
     def centre(self, source: Any, fraction: float) -> Tensor:
         """Return the central square with this fraction of the shorter side, at the model's size."""
         image = open_image(source, math.ceil(self.size / fraction))
         side = math.ceil(min(image.size) * fraction)
         left, top = (image.width - side) // 2, (image.height - side) // 2
-        pixels = v2.functional.pil_to_tensor(image.crop((left, top, left + side, top + side)))[None]
-        if side == self.size:
-            return pixels[0]
-        for width in (side, self.size):  # on uint8, torch is fastest with the height first
-            pixels = F.interpolate(pixels, (self.size, width), mode="bilinear", antialias=True)
-        return pixels[0]
+        pixels = as_tensor(image.crop((left, top, left + side, top + side)))
+        return pixels if side == self.size else resize(pixels, self.size, self.size)
 
 
 @torch.no_grad()
@@ -722,6 +735,7 @@ def download(name: str, root: Path) -> Listing:
 def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
+    subfolders.cache_clear()  # in a notebook, the folder may have changed since the last call
     known = checkpoint.get("classes", []) if eval_only else []
     folder, evaluated = find_splits(unwrap(root, known), known)
     classes = known or subfolders(folder)
@@ -809,6 +823,7 @@ def images_in(folder: Path, visited: set[Path]) -> list[str]:
     return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
 
 
+@functools.cache  # a large folder is slow to scan, and is asked about three times
 def subfolders(folder: Path) -> list[str]:
     names = (item.name for item in os.scandir(folder) if item.is_dir())
     return sorted(name for name in names if not name.startswith(STRAY))

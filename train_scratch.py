@@ -729,6 +729,7 @@ def download(name: str, root: Path) -> Listing:
 def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
+    subfolders.cache_clear()  # in a notebook, the folder may have changed since the last call
     known = checkpoint.get("classes", []) if eval_only else []
     folder, evaluated = find_splits(unwrap(root, known), known)
     classes = known or subfolders(folder)
@@ -816,6 +817,7 @@ def images_in(folder: Path, visited: set[Path]) -> list[str]:
     return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
 
 
+@functools.cache  # a large folder is slow to scan, and is asked about three times
 def subfolders(folder: Path) -> list[str]:
     names = (item.name for item in os.scandir(folder) if item.is_dir())
     return sorted(name for name in names if not name.startswith(STRAY))
