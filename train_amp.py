@@ -546,7 +546,19 @@ def ignore_stop_signals(worker_id: int) -> None:
 
 
 class RandomResizedCrop(v2.RandomResizedCrop):
-    """torchvision's, with a faster resize."""
+    """torchvision's, but it draws all its numbers at once, and resizes faster."""
+
+    def make_params(self, flat_inputs: list[Tensor]) -> Record:
+        rows, columns = flat_inputs[0].shape[1:]
+        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
+        for size, shape, down, across in torch.rand(10, 4).tolist():
+            area = rows * columns * (smallest + size * (largest - smallest))
+            ratio = narrowest * (widest / narrowest) ** shape
+            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < height <= rows and 0 < width <= columns:
+                top, left = int(down * (rows - height + 1)), int(across * (columns - width + 1))
+                return {"top": top, "left": left, "height": height, "width": width}
+        return super().make_params(flat_inputs)
 
     def transform(self, image: Tensor, params: Record) -> Tensor:
         corner = image[:, params["top"] :, params["left"] :]

@@ -17,6 +17,7 @@ from support import (
     write_images,
 )
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torchvision.transforms import v2
 
 import common
 import train_amp
@@ -246,3 +247,17 @@ def test_a_large_png_is_shrunk_before_it_waits_for_augmentation():
     write_images("set", {"ant": 1}, size=500)
     pixels, _ = batches_of([], 72).decode("set/ant/000.png", 0, training=True)
     assert pixels.shape == (3, 125, 125)
+
+
+@pytest.mark.parametrize("shape", [(3, 90, 120), (3, 120, 60), (3, 10, 200)])
+def test_crops_are_spread_as_torchvisions_are(shape):
+    def quartiles(kind):
+        torch.manual_seed(0)
+        crop, image = kind(64, scale=(0.25, 1)), torch.empty(shape, dtype=torch.uint8)
+        draws = [crop.make_params([image]) for _ in range(1500)]
+        boxes = np.array([[d["top"], d["left"], d["height"], d["width"]] for d in draws])
+        assert (boxes >= 0).all() and (boxes[:, :2] + boxes[:, 2:] <= shape[1:]).all()
+        return np.quantile(boxes, [0.25, 0.5, 0.75], axis=0)
+
+    ours, stock = quartiles(train_amp.RandomResizedCrop), quartiles(v2.RandomResizedCrop)
+    np.testing.assert_allclose(ours, stock, atol=3)
