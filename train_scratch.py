@@ -599,9 +599,8 @@ class Data:
             image = open_image(samples[row][0], self.size)
             pixels[row] = ImageOps.fit(image, (self.size, self.size))
 
-        cores = (os.cpu_count() or 1) / int(os.getenv("LOCAL_WORLD_SIZE", "1"))
         try:
-            with ThreadPool(min(8, math.ceil(cores))) as pool:
+            with ThreadPool(decoding_threads(samples)) as pool:
                 pool.map(fill, (common.share(rows) if together else rows).tolist())
         except UserError:
             refuse_unreadable(self.listing, self.size)
@@ -625,6 +624,15 @@ class Data:
     def sample(self) -> Tensor:
         """Return about a million pixels' worth of training images, from every class."""
         return self.normalise(self.train.images[:: math.ceil(self.train.images.numel() / 3e6)])
+
+
+def decoding_threads(samples: Samples) -> int:
+    """Threads pay on photos. On tiny images, they would only queue for Python's lock."""
+    first = samples[0][0] if len(samples) else None
+    if not (isinstance(first, str) and os.path.isfile(first) and os.path.getsize(first) > 10_000):
+        return 1
+    cores = (os.cpu_count() or 1) / int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    return min(8, math.ceil(cores))
 
 
 def list_data(args: Flags, checkpoint: Record) -> Listing:
