@@ -457,17 +457,18 @@ def plan_epoch(seed: int, epoch: int, count: int, shift: int, device: torch.devi
 
 
 LEARNING_RATES = {"muon": 0.11, "sgd": 0.1, "adamw": 0.002}
-RECIPE_NAMES = ("fastnet", "classic", "your own")
-RECIPES: dict[str, tuple[Any, Any, Any]] = {  # a flag's default in each of those
-    "epochs": (11, 200, 30),
-    "batch_size": (500, 256, 128),
-    "optimizer": ("muon", "sgd", "adamw"),
-    "wd": (0.0, 5e-5, 0.01),
-    "scheduler": ("linear", "multistep", "cosine"),
-    "label_smoothing": (0.2, 0.0, 0.0),
-    "shift": (2, 4, 2),
-    "start_scale": ([0.53, 0.75], [1.0], [1.0]),
-    "skip_easy": (0.45, 0.0, 0.0),
+SMALL_SET = 40_000  # with fewer images, skipping some and shrinking the rest costs several points
+RECIPE_NAMES = ("fastnet", "small set", "classic", "your own")
+RECIPES: dict[str, tuple[Any, Any, Any, Any]] = {  # a flag's default in each of those
+    "epochs": (11, 9, 200, 30),
+    "batch_size": (500, 250, 256, 128),
+    "optimizer": ("muon", "muon", "sgd", "adamw"),
+    "wd": (0.0, 0.0, 5e-5, 0.01),
+    "scheduler": ("linear", "linear", "multistep", "cosine"),
+    "label_smoothing": (0.2, 0.3, 0.0, 0.0),
+    "shift": (2, 2, 4, 2),
+    "start_scale": ([0.53, 0.75], [0.75], [1.0], [1.0]),
+    "skip_easy": (0.45, 0.0, 0.0, 0.0),
 }
 
 
@@ -492,12 +493,12 @@ def parse_flags(stored: Iterable[str] = ()) -> Flags:
     add("--sync_bn", action="store_true", help="BatchNorm over all ranks' images")
     add("--compile", action="store_true", help="use torch.compile")
 
-    heading = "Defaults are for (fastnet, the ResNets, a model of your own)."
+    heading = f"Defaults: (fastnet, fastnet on under {SMALL_SET:,} images, ResNets, your own)."
     add = parser.add_argument_group("training", heading).add_argument
-    add("--epochs", type=count, help=f"{RECIPES['epochs']}, or enough for 100 steps")
+    add("--epochs", type=count, help=f"{RECIPES['epochs']}, or up to 100 to make 160 steps")
     add("--batch_size", type=count, help=f"across ranks {RECIPES['batch_size']}")
     add("--optimizer", **one_of(list(LEARNING_RATES)), help=f"{RECIPES['optimizer']}")
-    add("--lr", type=amount, help=f"learning rate ({common.describe(LEARNING_RATES)})")
+    add("--lr", type=amount, help=f"({common.describe(LEARNING_RATES)}; muon on a small set, 0.14)")
     add("--wd", type=amount, help=f"weight decay {RECIPES['wd']}")
     add("--scheduler", **one_of(["linear", "multistep", "cosine"]), help=f"{RECIPES['scheduler']}")
     add("--lr_decay_milestones", type=common.milestones, help="in epochs (60%%, 75%%, 90%%)")
@@ -533,17 +534,21 @@ def parse_flags(stored: Iterable[str] = ()) -> Flags:
 def fill_in_recipe(args: Flags, model: nn.Module, examples: int) -> None:
     """Give the flags that were left out the defaults that suit the model and the data."""
     recipe = BUILT_IN.get(type(model), "your own")
+    if recipe == "fastnet" and examples < SMALL_SET:
+        recipe = "small set"
     epochs_given = args.epochs is not None
     for name, defaults in RECIPES.items():
         if getattr(args, name) is None:
             setattr(args, name, defaults[RECIPE_NAMES.index(recipe)])
     if args.lr is None:
-        args.lr = LEARNING_RATES[args.optimizer]
+        few_steps = recipe == "small set" and args.optimizer == "muon"  # so they must be longer
+        args.lr = 0.14 if few_steps else LEARNING_RATES[args.optimizer]
     args.batch_size = min(args.batch_size, examples)
     if not epochs_given:  # a small set needs more passes
-        args.epochs = max(args.epochs, math.ceil(100 / (examples // args.batch_size)))
+        enough = math.ceil(160 / (examples // args.batch_size))
+        args.epochs = max(args.epochs, min(enough, 100))
     if args.eval_every is None:  # on so short a run, evaluating each epoch would add a tenth
-        args.eval_every = math.ceil(args.epochs / 3) if recipe == "fastnet" else 1
+        args.eval_every = math.ceil(args.epochs / 3) if isinstance(model, FastNet) else 1
     least = max(2, dist.get_world_size())  # BatchNorm needs two images, and each rank one
     if args.batch_size < least and not args.eval_only:
         raise UserError(f"a batch of {args.batch_size} is too small: --batch_size must be {least}+")

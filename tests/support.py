@@ -205,7 +205,7 @@ def small_flags(recipe, photos):
     return [
         *("--device", "cpu", "-p", 3),
         *{
-            "scratch": [*images, "--width", 32, "--eval_every", 1],
+            "scratch": [*images, "--width", 32, "--eval_every", 1, "--skip_easy", 0.45],
             # MobileNet has both BatchNorm and dropout.
             "amp": [*images, "--model", "mobilenet_v3_small", "--workers", 0, "--amp", "off"],
             "std": ["--episodes", 5, "--steps", 12, "--eval_every", 4, "--batch_size", 14],

@@ -59,9 +59,10 @@ def test_fewer_evaluation_images_than_ranks(classifier, small, tmp_path):
 
 
 def test_sync_bn_gives_one_loss_curve_on_1_2_and_3_ranks(small):
-    call("scratch", *small("scratch"), "--sync_bn", "--out", 1)
+    flags = [*small("scratch"), "--sync_bn", "--skip_easy", 0]
+    call("scratch", *flags, "--out", 1)
     for ranks in (2, 3):
-        launch("scratch", *small("scratch"), "--sync_bn", "--out", ranks, ranks=ranks)
+        launch("scratch", *flags, "--out", ranks, ranks=ranks)
     assert losses("2") == pytest.approx(losses("1"), abs=1e-3)
     assert losses("3") == pytest.approx(losses("1"), abs=1e-3)
 
@@ -121,7 +122,7 @@ def test_episodes_with_batch_norm_resume_to_the_same_bits(small):
 @pytest.mark.parametrize(
     ("recipe", "extra"),
     [
-        ("scratch", ["--sync_bn"]),
+        ("scratch", ["--sync_bn", "--skip_easy", 0]),
         ("amp", ["--model", "shufflenet_v2_x0_5", "--freeze_bn", "--lr", 1e-4]),
         ("std", ["--norm", "batch", "--optimizer", "SGD"]),
     ],
@@ -184,6 +185,7 @@ def test_train_amp_refuses_such_shares_on_cpus_unless_the_maps_are_large(small):
 
 def test_accuracy_does_not_depend_on_the_ranks_while_easy_images_are_skipped():
     flags = ["--width", 48, "--image_size", 16, "--batch_size", 150, "--epochs", 10]
+    flags += ["--skip_easy", 0.45]
     for ranks in (1, 3):
         launch("scratch", *flags, "--out", ranks, ranks=ranks)
         assert checkpoint(str(ranks))["losses"].max() < 99  # every image was seen

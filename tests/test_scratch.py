@@ -207,3 +207,23 @@ def test_default_milestones_follow_the_epochs(name, cuts, format_1, small):
     call(name, "@long/args.txt", "--epochs", 10, "-p", 1, "--eval_every", 10, "--out", "short")
     expected = [0.01 * 0.1 ** sum(epoch >= cut for cut in cuts) for epoch in range(10)]
     assert [row["lr"] for row in rows("short", "train")] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("examples", "flags", "skipped", "sizes", "steps"),
+    [
+        (50_000, [], 0.45, [17, 24, 32], 1100),
+        (50_000, ["--sync_bn"], 0, [17, 24, 32], 1100),
+        (10_000, [], 0, [24, 32, 32], 360),
+        (2000, [], 0, [24, 32, 32], 160),
+        (60, [], 0, [24, 32, 32], 100),
+    ],
+)
+def test_only_a_large_set_is_skipped_through(examples, flags, skipped, sizes, steps):
+    args = parse("scratch", "--dataset", "cifar10", *flags)
+    with as_rank(0, 1):
+        model = train_scratch.FastNet(10, 16, torch.randn(4, 3, 16, 16))
+        train_scratch.fill_in_recipe(args, model, examples)
+    assert args.skip_easy == skipped
+    assert [train_scratch.size_at(progress, args) for progress in (0, 0.5, 0.9)] == sizes
+    assert args.epochs * (examples // args.batch_size) == steps
