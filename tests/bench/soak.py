@@ -48,8 +48,9 @@ def soak(recipe, kills, root):
         if step or (out / "last.pt").exists():
             assert support.checkpoint(out)["step"] >= step
             step = support.checkpoint(out)["step"]
-    support.launch(recipe, *flags, "--out", out)
-    support.launch(recipe, *flags, "--out", root / f"{recipe}_unbroken")
+    # A forked rank would keep this process's number of threads, and so round differently.
+    support.launch(recipe, *flags, "--out", out, cold=True)
+    support.launch(recipe, *flags, "--out", root / f"{recipe}_unbroken", cold=True)
     support.assert_same_bits(out, root / f"{recipe}_unbroken")
     print(f"{recipe}: {kills} kills over {step} steps, {in_a_save} in a write; the same bits")
 
