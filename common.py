@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import csv
+import functools
 import gc
 import hashlib
 import importlib
@@ -586,55 +587,74 @@ def fingerprint(path: str | Path) -> int:
         os.close(file)
 
 
+class TrainedFiles:
+    """The fingerprints of the files that a model has learnt from.
+
+    Each is taken as its file is first used: reading them all at once would hold up the start.
+    """
+
+    def __init__(self, files: list, earlier: set[int]) -> None:
+        self.files, self.earlier = files, torch.tensor(list(earlier), dtype=torch.long)
+        self.contents = torch.zeros(len(files), dtype=torch.long)  # 0 until it is used
+
+    def add(self, rows: Tensor) -> None:
+        new = rows[self.contents[rows] == 0]
+        self.contents.numpy()[new.tolist()] = [fingerprint(self.files[i][0]) for i in new.tolist()]
+
+    def gather(self) -> Tensor:
+        dist.all_reduce(self.contents, dist.ReduceOp.MAX)  # each rank has read its own shares
+        return torch.cat([self.earlier, self.contents[self.contents != 0]]).unique()
+
+
 def hold_out(
     folder: Path, files: list, classes: list[str], checkpoint: Record, eval_only: bool
 ) -> tuple[list, list, Record]:
     """Split (path, label) pairs, and never hold out one that the checkpoint trained on.
 
     Training holds out a tenth of each class, the same for every --seed so that runs compare.
-    --eval_only takes all that it may. The third result is for the next checkpoint to store.
+    --eval_only takes the checkpoint's own tenth or, if some of that has gone, all that it may.
+    The third result is for the next checkpoint to store.
     """
     require_same("numbers of images", len(files))
-    contents = torch.zeros(len(files), dtype=torch.long)
-    mine = [fingerprint(files[row][0]) for row in share(torch.arange(len(files))).tolist()]
-    share(contents).copy_(torch.tensor(mine, dtype=torch.long))
-    dist.all_reduce(contents)  # each rank adds its share, and has zeros for the rest
+    trained = set(checkpoint.get("trained", torch.empty(0)).tolist())
+    held_out = set(checkpoint.get("held_out", torch.empty(0)).tolist())
+    content = functools.cache(lambda row: fingerprint(files[row][0]))
 
-    def named(rows: list[int]) -> Tensor:
+    def named(row: int) -> int:
         """A held-out file is known by its name too, since a copy of it may be among the others."""
-        names = (os.fsencode(files[row][0].removeprefix(str(folder))) for row in rows)
-        checksums = torch.tensor([zlib.crc32(name) for name in names], dtype=torch.long)
-        return contents[rows] ^ (checksums << 31)  # clear of the contents' own checksum
+        name = os.fsencode(files[row][0].removeprefix(str(folder)))
+        return content(row) ^ (zlib.crc32(name) << 31)  # clear of the content's own checksum
 
-    trained, held_out = (checkpoint.get(key, contents[:0]) for key in ("trained", "held_out"))
-    seen = torch.isin(contents, trained)
-    suspects = seen.nonzero().flatten().tolist()
-    seen[suspects] = ~torch.isin(named(suspects), held_out)
-    unseen = (~seen).tolist()
+    def is_unseen(row: int) -> bool:
+        return content(row) not in trained or named(row) in held_out
 
     train, test = [], []
     for label, group in itertools.groupby(range(len(files)), key=lambda row: files[row][1]):
         rows = list(group)
         generator(0, "hold out", label).shuffle(rows)
         count = min(math.ceil(len(rows) / 10), len(rows) - 1)
-        tenth = set([row for row in rows if unseen[row]][:count])
+        tenth = set(itertools.islice(filter(is_unseen, rows), count))
         train += [row for row in rows if row not in tenth]
         test += sorted(tenth)
 
-    if may_hide_training(checkpoint, folder, classes, contents, eval_only):
+    if may_hide_training(checkpoint, folder, classes, files, eval_only):
+        trained.update(map(content, train))
         if (classes, (len(train), len(test))) != (checkpoint["classes"], checkpoint["examples"]):
             test = []  # it is not the split that the checkpoint had
     elif eval_only:
-        train, test = [], [row for row in range(len(files)) if unseen[row]]
+        train, test = [], list(filter(is_unseen, range(len(files))))
+        if held_out and held_out <= set(map(named, test)):
+            test = [row for row in test if named(row) in held_out]
     if checkpoint and not test:
         remedy = "put images that it has not seen in val/, and any others in train/"
         raise UserError(f"the checkpoint may have trained on any image in {folder}; {remedy}")
-    record = {"trained": torch.cat([trained, contents[train]]).unique(), "held_out": named(test)}
-    return [files[row] for row in train], [files[row] for row in test], record
+    record: Record = {"held_out": torch.tensor([named(row) for row in test], dtype=torch.long)}
+    record["trained"] = TrainedFiles([files[row] for row in train], trained)
+    return record["trained"].files, [files[row] for row in test], record
 
 
 def may_hide_training(
-    checkpoint: Record, folder: Path, classes: list[str], contents: Tensor, eval_only: bool
+    checkpoint: Record, folder: Path, classes: list[str], files: list, eval_only: bool
 ) -> bool:
     """Return whether a checkpoint that lists no files may have trained on some of these.
 
@@ -650,9 +670,9 @@ def may_hide_training(
     scored_whole = eval_only and (is_a_split or not held_some_out)
     if scored_whole or not its_folder.is_absolute():
         return False
-    its_files = [fingerprint(path) for path in its_folder.rglob("*") if path.is_file()]
+    its_files = {fingerprint(path) for path in its_folder.rglob("*") if path.is_file()}
     # If its folder has gone, this may be it under another name.
-    return not its_files or bool(torch.isin(contents, torch.tensor(its_files)).any())
+    return not its_files or any(fingerprint(path) in its_files for path, _ in files)
 
 
 # ---- Checkpoints: the run directory --------------------------------------------------------------
@@ -888,6 +908,8 @@ class RunDirectory:
         if self.args.eval_only:
             return
         saved = {key: state_of(thing) for key, thing in state.items()}  # all ranks take part
+        if "held_out" in self.data:
+            saved["trained"] = self.data["trained"].gather()
         if not self.is_writer:
             return
         require_finite(saved, step)

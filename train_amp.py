@@ -503,6 +503,7 @@ class Loader:
         self, data: Listing, split: str, keys: Iterable, statistics: Tensor, args: Flags
     ) -> None:
         self.data, self.keys, self.size = data, keys, args.image_size
+        self.trained = data.record.get("trained") if split == "train" else None
         # Whole images of the statistics vectorise, where three channels side by side would not.
         planes = 255 * statistics.view(2, 3, 1, 1).expand(2, 3, self.size, self.size)
         self.mean, self.std = planes.contiguous(memory_format=torch.channels_last)
@@ -523,7 +524,9 @@ class Loader:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         try:
             for batch in self.loader:
-                parts = map(torch.as_tensor, batch)
+                *parts, indices = map(torch.as_tensor, batch)
+                if self.trained:
+                    self.trained.add(indices)
                 images, labels = (part.to(self.mean.device, non_blocking=True) for part in parts)
                 yield images.float().sub_(self.mean).div_(self.std), labels
         except UserError:
@@ -582,13 +585,13 @@ def resize(image: Tensor, height: int, width: int) -> Tensor:
 
 
 class Batches(Dataset):
-    """Maps (epoch, indices) to uint8 images and labels. An epoch of None means evaluation."""
+    """Maps (epoch, indices) to uint8 images, labels and indices. Epoch None is evaluation."""
 
     def __init__(self, samples: Samples, args: Flags) -> None:
         self.samples, self.size, self.seed = samples, args.image_size, args.seed
         self.augment = training_transforms(args)
 
-    def __getitem__(self, key: tuple[int | None, list[int]]) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, key: tuple[int | None, list[int]]) -> tuple[Tensor, Tensor, Tensor]:
         epoch, indices = key
         shape = (len(indices), 3, self.size, self.size)
         images = torch.empty(shape, dtype=torch.uint8, memory_format=torch.channels_last)
@@ -605,7 +608,7 @@ class Batches(Dataset):
                 torch.default_generator.manual_seed(seeds[1] + indices[row])
                 images[row] = pixels if epoch is None else self.augment(pixels)
                 labels[row] = label
-        return images, labels
+        return images, labels, torch.tensor(indices, dtype=torch.long)
 
     def decode(self, source: Any, label: int, training: bool) -> tuple[Tensor, int]:
         if self.size <= SMALL:
@@ -747,17 +750,17 @@ def download(name: str, root: Path) -> Listing:
 def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
-    subfolders.cache_clear()  # in a notebook, the folder may have changed since the last call
+    scan.cache_clear()  # in a notebook, the folder may have changed since the last call
     known = checkpoint.get("classes", []) if eval_only else []
     folder, evaluated = find_splits(unwrap(root, known), known)
-    classes = known or subfolders(folder)
+    classes = known or scan(folder).folders
     if len(classes) < 2:
         raise UserError(f"{folder} needs a folder for each of two or more classes: {classes}")
     files = list_images(folder, classes)
     if not known and (empty := set(classes) - {classes[label] for _, label in files}):
         raise UserError(f"{folder} has classes with no images: {sorted(empty)}")
 
-    if labelled := [split for split in evaluated if subfolders(split)]:
+    if labelled := [split for split in evaluated if scan(split).folders]:
         listing = Listing(files, list_images(labelled[0], classes), classes, f"from {labelled[0]}")
     elif not files or files[0][1] == common.NO_LABEL:
         listing = Listing([], files, classes, f"to label in {folder}")
@@ -774,7 +777,7 @@ def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
 
 def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
     """Return the folder to train on, and any twins of it to evaluate on: seg_train has seg_test."""
-    inside = {name: subfolders(unwrap(root / name, [])) for name in subfolders(root)}
+    inside = {name: scan(unwrap(root / name, [])).folders for name in scan(root).folders}
     found = []
     for name in (name for name in inside if "train" in name.lower()):
         twins = [re.sub("train(ing)?", word, name.lower()) for word in EVALUATION]
@@ -787,7 +790,7 @@ def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
         return found[0][0], found[0][1:]
     split_like = any(inside[name] for name in inside if name.lower() in ("train", *EVALUATION))
     alike = len(inside) > 1 and len(set(map(tuple, inside.values()))) == 1 and any(inside.values())
-    alike = alike and not all(any(map(is_image, os.listdir(root / name))) for name in inside)
+    alike = alike and not all(scan(root / name).images for name in inside)
     if (found or split_like or alike) and root.name.lower() != "train":
         remedy = "name splits train and val, or move classes into a folder named train"
         raise UserError(f"are {list(inside)[:8]} in {root} splits or classes? To say, {remedy}")
@@ -796,12 +799,12 @@ def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
 
 def unwrap(folder: Path, classes: list[str]) -> Path:
     """Go down through folders that hold only one other, as unpacked archives do."""
-    names = subfolders(folder)
+    names = scan(folder).folders
     if len(names) != 1 or spelling(names[0]) in map(spelling, classes):
         return folder
     inner = folder / names[0]
     leads_back = folder.resolve().is_relative_to(inner.resolve())
-    is_wrapped = subfolders(inner) or inner.name in ("images", folder.name)
+    is_wrapped = scan(inner).folders or inner.name in ("images", folder.name)
     return unwrap(inner, classes) if is_wrapped and not leads_back else folder
 
 
@@ -809,9 +812,9 @@ def list_images(folder: Path, classes: list[str]) -> list[tuple[str, int]]:
     """Return (path, label) pairs. Left alone, ImageFolder numbers each split's classes anew."""
     exact = {name: label for label, name in enumerate(classes)}
     labels = {spelling(name): label for name, label in exact.items()}
-    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in subfolders(folder)}
+    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in scan(folder).folders}
     unknown = [name for name, label in found.items() if label < 0]
-    if len(unknown) == len(found) and (not found or any(map(is_image, os.listdir(folder)))):
+    if len(unknown) == len(found) and (not found or scan(folder).images):
         return [(path, common.NO_LABEL) for path in images_in(folder, set())]
     if unknown:
         raise UserError(f"{folder} has classes that the training set lacks: {unknown}")
@@ -823,22 +826,24 @@ def spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS) and not name.startswith(STRAY)
-
-
 def images_in(folder: Path, visited: set[Path]) -> list[str]:
     if folder.resolve() in visited:
         raise UserError(f"{folder} leads back to {folder.resolve()}; remove the link")
     visited.add(folder.resolve())
-    paths = [f"{folder}{os.sep}{name}" for name in sorted(filter(is_image, os.listdir(folder)))]
-    return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
+    deeper = [path for name in scan(folder).folders for path in images_in(folder / name, visited)]
+    return scan(folder).images + deeper
 
 
-@functools.cache  # a large folder is slow to scan, and is asked about three times
-def subfolders(folder: Path) -> list[str]:
-    names = (item.name for item in os.scandir(folder) if item.is_dir())
-    return sorted(name for name in names if not name.startswith(STRAY))
+class Contents(NamedTuple):
+    folders: list[str]  # as names
+    images: list[str]  # as paths
+
+
+@functools.cache  # a large folder is slow to scan, and is asked about several times
+def scan(folder: Path) -> Contents:
+    items = [item for item in os.scandir(folder) if not item.name.startswith(STRAY)]
+    images = [item.path for item in items if item.name.lower().endswith(EXTENSIONS)]
+    return Contents(sorted(item.name for item in items if item.is_dir()), sorted(images))
 
 
 def open_image(path: Any, least_size: int) -> Image.Image:

@@ -587,6 +587,8 @@ class Data:
             sizes = f"takes {size / 1e9:.1f} GB, over the limit of {MOST_BYTES / 1e9:.0f}"
             raise UserError(f"{args.dataset} {sizes}; train_amp.py streams images from disk")
         self.train, self.test = (self.decode(split, together=True) for split in (train, test))
+        if listing.record and not args.eval_only:
+            listing.record["trained"].add(common.share(torch.arange(len(train))))
         self.losses = torch.full_like(self.train.labels, 99, dtype=torch.float32)  # unseen is hard
         if checkpoint.get("examples") != listing.facts()["examples"]:  # --resume on other images
             checkpoint.pop("losses", None)
@@ -742,17 +744,17 @@ def download(name: str, root: Path) -> Listing:
 def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
     if not root.is_dir():
         raise UserError(f"--dataset {root} is neither a folder nor one of {', '.join(DATASETS)}")
-    subfolders.cache_clear()  # in a notebook, the folder may have changed since the last call
+    scan.cache_clear()  # in a notebook, the folder may have changed since the last call
     known = checkpoint.get("classes", []) if eval_only else []
     folder, evaluated = find_splits(unwrap(root, known), known)
-    classes = known or subfolders(folder)
+    classes = known or scan(folder).folders
     if len(classes) < 2:
         raise UserError(f"{folder} needs a folder for each of two or more classes: {classes}")
     files = list_images(folder, classes)
     if not known and (empty := set(classes) - {classes[label] for _, label in files}):
         raise UserError(f"{folder} has classes with no images: {sorted(empty)}")
 
-    if labelled := [split for split in evaluated if subfolders(split)]:
+    if labelled := [split for split in evaluated if scan(split).folders]:
         listing = Listing(files, list_images(labelled[0], classes), classes, f"from {labelled[0]}")
     elif not files or files[0][1] == common.NO_LABEL:
         listing = Listing([], files, classes, f"to label in {folder}")
@@ -769,7 +771,7 @@ def list_folder(root: Path, checkpoint: Record, eval_only: bool) -> Listing:
 
 def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
     """Return the folder to train on, and any twins of it to evaluate on: seg_train has seg_test."""
-    inside = {name: subfolders(unwrap(root / name, [])) for name in subfolders(root)}
+    inside = {name: scan(unwrap(root / name, [])).folders for name in scan(root).folders}
     found = []
     for name in (name for name in inside if "train" in name.lower()):
         twins = [re.sub("train(ing)?", word, name.lower()) for word in EVALUATION]
@@ -782,7 +784,7 @@ def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
         return found[0][0], found[0][1:]
     split_like = any(inside[name] for name in inside if name.lower() in ("train", *EVALUATION))
     alike = len(inside) > 1 and len(set(map(tuple, inside.values()))) == 1 and any(inside.values())
-    alike = alike and not all(any(map(is_image, os.listdir(root / name))) for name in inside)
+    alike = alike and not all(scan(root / name).images for name in inside)
     if (found or split_like or alike) and root.name.lower() != "train":
         remedy = "name splits train and val, or move classes into a folder named train"
         raise UserError(f"are {list(inside)[:8]} in {root} splits or classes? To say, {remedy}")
@@ -791,12 +793,12 @@ def find_splits(root: Path, classes: list[str]) -> tuple[Path, list[Path]]:
 
 def unwrap(folder: Path, classes: list[str]) -> Path:
     """Go down through folders that hold only one other, as unpacked archives do."""
-    names = subfolders(folder)
+    names = scan(folder).folders
     if len(names) != 1 or spelling(names[0]) in map(spelling, classes):
         return folder
     inner = folder / names[0]
     leads_back = folder.resolve().is_relative_to(inner.resolve())
-    is_wrapped = subfolders(inner) or inner.name in ("images", folder.name)
+    is_wrapped = scan(inner).folders or inner.name in ("images", folder.name)
     return unwrap(inner, classes) if is_wrapped and not leads_back else folder
 
 
@@ -804,9 +806,9 @@ def list_images(folder: Path, classes: list[str]) -> list[tuple[str, int]]:
     """Return (path, label) pairs. Left alone, ImageFolder numbers each split's classes anew."""
     exact = {name: label for label, name in enumerate(classes)}
     labels = {spelling(name): label for name, label in exact.items()}
-    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in subfolders(folder)}
+    found = {name: exact.get(name, labels.get(spelling(name), -1)) for name in scan(folder).folders}
     unknown = [name for name, label in found.items() if label < 0]
-    if len(unknown) == len(found) and (not found or any(map(is_image, os.listdir(folder)))):
+    if len(unknown) == len(found) and (not found or scan(folder).images):
         return [(path, common.NO_LABEL) for path in images_in(folder, set())]
     if unknown:
         raise UserError(f"{folder} has classes that the training set lacks: {unknown}")
@@ -818,22 +820,24 @@ def spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()  # macOS stores accents apart
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS) and not name.startswith(STRAY)
-
-
 def images_in(folder: Path, visited: set[Path]) -> list[str]:
     if folder.resolve() in visited:
         raise UserError(f"{folder} leads back to {folder.resolve()}; remove the link")
     visited.add(folder.resolve())
-    paths = [f"{folder}{os.sep}{name}" for name in sorted(filter(is_image, os.listdir(folder)))]
-    return paths + [path for sub in subfolders(folder) for path in images_in(folder / sub, visited)]
+    deeper = [path for name in scan(folder).folders for path in images_in(folder / name, visited)]
+    return scan(folder).images + deeper
 
 
-@functools.cache  # a large folder is slow to scan, and is asked about three times
-def subfolders(folder: Path) -> list[str]:
-    names = (item.name for item in os.scandir(folder) if item.is_dir())
-    return sorted(name for name in names if not name.startswith(STRAY))
+class Contents(NamedTuple):
+    folders: list[str]  # as names
+    images: list[str]  # as paths
+
+
+@functools.cache  # a large folder is slow to scan, and is asked about several times
+def scan(folder: Path) -> Contents:
+    items = [item for item in os.scandir(folder) if not item.name.startswith(STRAY)]
+    images = [item.path for item in items if item.name.lower().endswith(EXTENSIONS)]
+    return Contents(sorted(item.name for item in items if item.is_dir()), sorted(images))
 
 
 def open_image(path: Any, least_size: int) -> Image.Image:

@@ -111,7 +111,7 @@ def test_shifts_and_flips_take_every_value():
     padded = np.pad(pixels, [(2, 2), (2, 2), (0, 0)], "reflect")
     shifted = [padded[top : top + 16, left : left + 16] for top, left in np.ndindex(5, 5)]
     expected = {view.tobytes() for crop in shifted for view in (crop, crop[:, ::-1])}
-    images, _ = batches_of([(pixels, 0)] * 500, 16)[0, range(500)]
+    images, *_ = batches_of([(pixels, 0)] * 500, 16)[0, range(500)]
     assert {image.permute(1, 2, 0).numpy().tobytes() for image in images} == expected
 
 
@@ -119,7 +119,7 @@ def test_crops_stay_inside_the_photo_and_reach_its_edges():
     """Red is the column and green the row. Blue is full, so padding would show as darker."""
     rows, columns = np.mgrid[:150, :200]
     pixels = np.uint8(np.dstack([columns, rows, np.full_like(rows, 255)]))
-    images, _ = batches_of([(pixels, 0)] * 300, 224)[0, range(300)]
+    images, *_ = batches_of([(pixels, 0)] * 300, 224)[0, range(300)]
     low, high = images.amin((2, 3)).int(), images.amax((2, 3)).int()
     assert low.amin(0).tolist() == [0, 0, 255] and high.amax(0).tolist() == [199, 149, 255]
     width, height, _ = (high - low + 1).T
@@ -228,7 +228,7 @@ def test_accumulation_exchanges_gradients_once_a_step(small, monkeypatch):
 @pytest.mark.parametrize("size", [16, 72])
 def test_no_flip_keeps_left_and_right(size):
     pixels = np.uint8(np.broadcast_to(np.arange(0, 256, 2)[:, None], (128, 128, 3)))
-    images, _ = batches_of([(pixels, 0)] * 50, size, "--no_flip")[0, range(50)]
+    images, *_ = batches_of([(pixels, 0)] * 50, size, "--no_flip")[0, range(50)]
     assert (images[..., size // 4] < images[..., -size // 4]).all()
 
 
@@ -238,7 +238,7 @@ def test_a_dataset_that_draws_is_keyed_by_sample():
             return torch.randint(256, (16, 16, 3), dtype=torch.uint8), 0
 
     batches = batches_of(Noise(), 16)
-    images, _ = batches[0, range(40)]  # more than are decoded together
+    images, *_ = batches[0, range(40)]  # more than are decoded together
     assert torch.equal(images[35], batches[0, [35]][0][0])
     assert len(images.unique(dim=0)) == 40
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 from support import ROOT, call, checkpoint, launch, predictions, result, rows, write_images
 
+import common
+
 COUNTS = {"ant": 20, "bee": 20, "cat": 20}
 
 
@@ -20,7 +22,8 @@ def images(folder):
 
 @pytest.fixture
 def flags(classifier, small):
-    return [*small(classifier), "--dataset", "set", "--epochs", 1]
+    """The batch size divides the 54 training images, so that one epoch trains on them all."""
+    return [*small(classifier), "--dataset", "set", "--epochs", 1, "--batch_size", 18]
 
 
 @pytest.mark.parametrize("use", ["--resume", "--weights", "--eval_only --weights"])
@@ -96,3 +99,20 @@ def test_format_1_scores_a_new_folder_whole(format_1):
     write_images("new", COUNTS, seed=3)
     call("scratch", "--eval_only", "--weights", "old/last.pt", "--dataset", "new", "--out", "run")
     assert result("run")["count"] == 60
+
+
+def test_a_stop_in_the_first_epoch_knows_what_every_rank_has_trained_on(small):
+    write_images("set", COUNTS)
+    flags = [*small("amp"), "--dataset", "set", "--batch_size", 8, "--workers", 1]
+    launch("amp", *flags, "--stop_after", 2, "--out", "first")
+    trained = set(checkpoint("first")["trained"].tolist())
+    assert len(trained) == 16
+    score = ["--eval_only", "--weights", "first/last.pt", "--dataset", "set"]
+    call("amp", *score, "--out", "own")
+    assert result("own")["count"] == 6
+
+    for path in list(Path("set").rglob("*.png")):
+        path.rename(path.with_stem(f"renamed {path.stem}"))
+    call("amp", *score, "--out", "renamed")
+    unseen = {common.fingerprint(row["path"]) for row in predictions("renamed")}
+    assert len(unseen) == 60 - 16 and not unseen & trained
