@@ -24,8 +24,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 GPU = torch.cuda.is_available()
 RANKS = 1 if GPU else 2
-SHORT_RECIPE = "--width 144 --epochs 4 --batch_size 200 --lr 0.08 --shift 1".split()
-SHORT_RECIPE += "--start_scale 0.53 0.79 --eval_every 4".split()
+SHORT_RECIPE = "--width 144 --epochs 5 --batch_size 200 --lr 0.08 --shift 1".split()
+SHORT_RECIPE += "--start_scale 0.53 0.79 --eval_every 5".split()
 
 
 def measure(script, *flags, ranks=RANKS):
